@@ -1,0 +1,1 @@
+"""Serve traces from a store, and record what happened."""

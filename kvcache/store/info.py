@@ -1,0 +1,58 @@
+"""What a store reports: about one query, and in total."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+
+class Event(NamedTuple):
+    """Something that happened to tokens `start` to `stop` of the prompt of request `origin`."""
+
+    kind: str  # "hit", "evict", "admit" or "skip"
+    scope: str
+    origin: int  # the store numbers its requests from 0
+    start: int
+    stop: int
+    size_bytes: int
+
+
+# The indexes log plain tuples, which cost a fifth of what named ones do.
+Log: TypeAlias = list[tuple[str, str, int, int, int, int]]
+
+
+@dataclass(slots=True)
+class Info:
+    reused_tokens: int
+    computed_tokens: int
+    projected_rows: int
+    evictions: int  # checkpoints or pages
+    copy_bytes: int  # copied out on the hit, plus copied in on admissions
+    resident_bytes: int  # in the whole store, after the query
+    _log: Log = field(repr=False)
+    logits: Any = field(default=None, repr=False, compare=False)
+    kv: Any = field(default=None, repr=False, compare=False)
+
+    @property
+    def hit(self) -> bool:
+        return self.reused_tokens > 0
+
+    @property
+    def events(self) -> list[Event]:
+        return [Event(*entry) for entry in self._log]
+
+
+@dataclass(slots=True)
+class Totals:
+    """Sums over requests. An eviction counts for the scope whose request caused it."""
+
+    requests: int = 0
+    hits: int = 0
+    reused_tokens: int = 0
+    computed_tokens: int = 0
+    projected_rows: int = 0
+    evictions: int = 0
+    copy_bytes: int = 0
+    resident_bytes: int = 0
+
+    @property
+    def misses(self) -> int:
+        return self.requests - self.hits

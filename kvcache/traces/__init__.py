@@ -1,0 +1,1 @@
+"""Requests to serve: generated, or read from files."""

@@ -1,0 +1,68 @@
+"""Check a prompt, and encode it as the bytes that the indexes compare exactly."""
+
+import struct
+from collections.abc import Sequence
+from functools import lru_cache
+from numbers import Integral
+from operator import countOf
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvcache.errors import InputError
+
+Tokens: TypeAlias = Sequence[int] | NDArray[np.integer[Any]]
+TokenIds: TypeAlias = NDArray[np.int64]
+
+TOKEN_BYTES = 8
+INT64 = np.dtype(np.int64)
+_UINT64 = np.dtype(np.uint64)
+
+
+@lru_cache(maxsize=1024)
+def _layout(count: int) -> struct.Struct:
+    return struct.Struct(f"{count}q")
+
+
+def encode(tokens: Tokens, vocab: int) -> bytes:
+    """Return the prompt as int64 bytes, or raise an error that names the bad token."""
+    key = b""
+    if isinstance(tokens, (list, tuple)):
+        count = len(tokens)
+        if countOf(map(type, tokens), int) == count or all(map(_is_integer, tokens)):
+            try:
+                key = _layout(count).pack(*tokens)
+            except struct.error:
+                raise InputError(_fault(tokens, vocab)) from None
+    elif isinstance(tokens, np.ndarray) and tokens.ndim == 1 and tokens.dtype.kind in "iu":
+        key = tokens.astype(INT64, copy=False).tobytes()
+    if key:
+        # Read as unsigned, a negative token is huge, so one scan checks both ends of the range.
+        unsigned = np.frombuffer(key, _UINT64)
+        if unsigned.item(unsigned.argmax()) < vocab:
+            return key
+    raise InputError(_fault(tokens, vocab))
+
+
+def _is_integer(token: object) -> bool:
+    return isinstance(token, Integral) and not isinstance(token, bool)
+
+
+def _fault(tokens: object, vocab: int) -> str:
+    if not isinstance(tokens, (list, tuple, np.ndarray)):
+        return f"tokens must be a list, tuple or 1-D integer array, not {type(tokens).__name__}"
+    if isinstance(tokens, np.ndarray) and tokens.ndim != 1:
+        return f"tokens must be a 1-D array, not one of shape {tokens.shape}"
+    if len(tokens) == 0:
+        return "tokens must not be empty"
+    if isinstance(tokens, np.ndarray) and tokens.dtype.kind not in "iu":
+        return f"tokens must be integers, not an array of {tokens.dtype}"
+    position, token = next(
+        (position, token)
+        for position, token in enumerate(tokens)
+        if not (_is_integer(token) and 0 <= token < vocab)
+    )
+    if _is_integer(token):
+        return f"tokens[{position}] is {token}, out of range: the vocabulary is 0 to {vocab - 1}"
+    return f"tokens must be integers, but tokens[{position}] is {token!r}"
