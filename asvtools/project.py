@@ -1,0 +1,42 @@
+"""The checkout's asv configuration, machine and environments."""
+
+import contextlib
+import io
+import subprocess
+import sys
+from pathlib import Path
+
+from asv.config import Config
+from asv.environment import Environment, get_environments
+from asv.machine import Machine
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def load_config() -> Config:
+    return Config.load(str(ROOT / "asv.conf.json"))
+
+
+def register_machine() -> str:
+    """The name that asv knows this machine by. A new machine gets asv's defaults."""
+    with contextlib.redirect_stdout(io.StringIO()):
+        return str(Machine.load(interactive=True, use_defaults=True).machine)
+
+
+def pinned_environment(config: Config) -> Environment:
+    """The environment with a NumPy pin: its figures stay comparable as NumPy moves on."""
+    return next(each for each in get_environments(config, None) if each.requirements["numpy"])
+
+
+def run_asv(*arguments: str) -> int:
+    return subprocess.run([sys.executable, "-m", "asv", *arguments], cwd=ROOT).returncode
+
+
+def git(*arguments: str) -> str:
+    return subprocess.run(
+        ["git", *arguments], cwd=ROOT, check=True, capture_output=True, text=True
+    ).stdout.rstrip()
+
+
+def uncommitted(*paths: str) -> list[str]:
+    return [line[3:] for line in git("status", "--porcelain", "--", *paths).splitlines()]

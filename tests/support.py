@@ -1,0 +1,77 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+
+ROOT = Path(__file__).resolve().parent.parent
+TOKEN_BYTES = 528
+AMPLE_BYTES = 1 << 30
+
+
+def shared(path):
+    found = ROOT.parent / "shared" / path
+    if not found.exists():
+        pytest.skip(f"needs ../shared/{path}")
+    return found
+
+
+def prompt(seed, length=64, vocab=32):
+    return np.random.default_rng(seed).integers(0, vocab, length).tolist()
+
+
+def assert_served_right(model, tokens, states, info):
+    assert info.reused_tokens < len(tokens)
+    expected = model.full(tokens)[0][info.reused_tokens :]
+    np.testing.assert_allclose(states, expected, rtol=0, atol=1e-12)
+
+
+# Few distinct parts, so that prompts share prefixes and diverge inside and between pages.
+prompts = st.lists(
+    st.sampled_from([(1, 2, 3, 4), (1, 2, 3, 5), (6,), (7, 7), (8, 9, 10, 11, 12, 13)]),
+    min_size=1,
+    max_size=5,
+).map(lambda parts: [token for part in parts for token in part])
+scopes = st.sampled_from(["a", "b"])
+traces = st.lists(st.tuples(scopes, prompts), min_size=8, max_size=40)
+
+
+class Checkout:
+    """A new git repository with the working tree's files, and a home folder of its own."""
+
+    def __init__(self, folder):
+        self.root = folder / "checkout"
+        for name in ("kvcache", "benchmarks", "asvtools"):
+            shutil.copytree(ROOT / name, self.root / name)
+        for name in ("asv.conf.json", "setup.py", "pyproject.toml", ".gitignore"):
+            shutil.copy(ROOT / name, self.root)
+        (folder / "home").mkdir()
+        # asv keeps its machine file in the home folder, and wants this Python by its name.
+        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        self.env = os.environ | {"HOME": str(folder / "home"), "PATH": path}
+        self.env.pop("KVCACHE_TRACES", None)
+        self.run("git", "init", "--quiet")
+        self.first = self.commit()
+
+    def run(self, *command, status=0):
+        done = subprocess.run(command, cwd=self.root, env=self.env, capture_output=True, text=True)
+        assert done.returncode == status, done.stdout + done.stderr
+        return done.stdout + done.stderr
+
+    def module(self, *arguments, status=0):
+        return self.run(sys.executable, "-m", *arguments, status=status)
+
+    def edit(self, path, old, new):
+        text = (self.root / path).read_text()
+        assert old in text
+        (self.root / path).write_text(text.replace(old, new))
+
+    def commit(self):
+        self.run("git", "add", "--all")
+        identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
+        self.run("git", *identity, "commit", "--quiet", "--allow-empty", "-m", "Change")
+        return self.run("git", "rev-parse", "HEAD").strip()

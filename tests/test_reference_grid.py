@@ -1,0 +1,43 @@
+import csv
+
+import pytest
+
+from benchmarks.grid import Grid
+from kvcache import Decoder
+from tests.expected import GRID, SEEDS
+from tests.support import shared
+
+
+def test_the_expected_values_are_the_archived_ones():
+    with shared("reference/grid.csv").open() as file:
+        _, *rows = csv.reader(file)
+    assert {(row[2], row[1], int(row[0])): tuple(map(int, row[3:])) for row in rows} == GRID
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("configuration", GRID, ids=str)
+def test_counters_match_the_reference(configuration, seed):
+    grid = Grid()
+    grid.setup(*configuration, seed)
+    assert GRID[configuration] == (
+        grid.track_hits(),
+        grid.track_projected_rows(),
+        grid.track_evictions(),
+        grid.track_copy_bytes(),
+    )
+    assert grid.track_misses() == 12 - grid.track_hits()
+    assert grid.track_resident_bytes() <= configuration[2]
+    assert grid.track_max_error() <= 1e-12
+
+
+@pytest.mark.parametrize("damage", [1e-9, float("nan")])
+def test_wrong_states_fail_before_anything_is_timed(monkeypatch, damage):
+    cut = Decoder.cut
+    monkeypatch.setattr(Decoder, "cut", lambda *arguments: cut(*arguments) + damage)
+    with pytest.raises(AssertionError, match="request 1 is off by"):
+        Grid().setup("longest", "hot-prefix", 8192, 7)
+
+
+def test_a_policy_that_the_commit_lacks_is_skipped():
+    with pytest.raises(NotImplementedError):
+        Grid().setup("a-later-policy", "hot-prefix", 8192, 7)
