@@ -5,17 +5,32 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from kvcache.errors import InputError
+    from kvcache.models.counting import CountingModel
     from kvcache.models.decoder import Decoder
     from kvcache.policies import POLICIES
+    from kvcache.policies.paged import PagedPolicy, Query, Run
     from kvcache.store.store import Store
 
-__all__ = ["POLICIES", "Decoder", "InputError", "Store"]
+__all__ = [
+    "POLICIES",
+    "CountingModel",
+    "Decoder",
+    "InputError",
+    "PagedPolicy",
+    "Query",
+    "Run",
+    "Store",
+]
 
 # Names load on first use, so that the audit runs without the code that it checks.
 _HOMES = {
     "POLICIES": "policies",
     "Decoder": "models.decoder",
     "InputError": "errors",
+    "CountingModel": "models.counting",
+    "PagedPolicy": "policies.paged",
+    "Query": "policies.paged",
+    "Run": "policies.paged",
     "Store": "store.store",
 }
 

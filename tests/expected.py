@@ -31,3 +31,16 @@ GRID = {
     ("longest", "three-scopes", 16384): (9, 432, 0, 50688),
 }
 SEEDS = (7, 11, 23)
+
+# (trace, budget): (hits, projected rows)
+PAGED_LRU = {
+    ("hot-prefix", 8192): (11, 336),
+    ("hot-prefix", 12288): (11, 336),
+    ("hot-prefix", 16384): (11, 336),
+    ("alternating-branches", 8192): (10, 624),
+    ("alternating-branches", 12288): (10, 384),
+    ("alternating-branches", 16384): (10, 384),
+    ("three-scopes", 8192): (0, 864),
+    ("three-scopes", 12288): (9, 648),
+    ("three-scopes", 16384): (9, 432),
+}

@@ -1,6 +1,8 @@
 """Slow, obvious versions of the decoder and the store, to compare the real ones with."""
 
 import math
+from operator import itemgetter
+from types import MappingProxyType
 
 import numpy as np
 
@@ -48,3 +50,41 @@ class PlainCheckpoints:
                 self.entries.append((scope, tokens[:end]))
                 copied += end
         return reused, evictions, copied, self.held()
+
+
+class PlainPages:
+    """One dictionary entry for each page, and a search of them all for each eviction."""
+
+    ORDERS = MappingProxyType(
+        {
+            "paged-lru": itemgetter("used"),
+            "paged-fifo": itemgetter("admitted"),
+            "paged-lfu": itemgetter("hits", "used"),
+        }
+    )
+
+    def __init__(self, policy, budget_tokens, stride):
+        self.order, self.stride = self.ORDERS[policy], stride
+        self.room = budget_tokens // stride
+        self.pages = {}
+        self.now = 0
+
+    def query(self, scope, tokens):
+        self.now += 1
+        path = [(scope, *tokens[:end]) for end in range(self.stride, len(tokens), self.stride)]
+        reused = evictions = admitted = 0
+        for name in path[: self.room]:
+            if name in self.pages:
+                self.pages[name]["used"] = self.now
+                self.pages[name]["hits"] += 1
+                reused += 1
+                continue
+            if len(self.pages) == self.room:
+                parents = {page[: -self.stride] for page in self.pages}
+                ends = self.pages.keys() - parents - set(path)
+                del self.pages[min(ends, key=lambda page: self.order(self.pages[page]))]
+                evictions += 1
+            self.pages[name] = {"used": self.now, "admitted": self.now, "hits": 0}
+            admitted += 1
+        stride = self.stride
+        return reused * stride, evictions, (reused + admitted) * stride, len(self.pages) * stride

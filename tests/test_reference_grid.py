@@ -3,8 +3,8 @@ import csv
 import pytest
 
 from benchmarks.grid import Grid
-from kvcache import Decoder
-from tests.expected import GRID, SEEDS
+from kvcache import POLICIES, Decoder
+from tests.expected import GRID, PAGED_LRU, SEEDS
 from tests.support import shared
 
 
@@ -28,6 +28,17 @@ def test_counters_match_the_reference(configuration, seed):
     assert grid.track_misses() == 12 - grid.track_hits()
     assert grid.track_resident_bytes() <= configuration[2]
     assert grid.track_max_error() <= 1e-12
+
+
+@pytest.mark.parametrize("configuration", PAGED_LRU, ids=str)
+def test_paged_lru_matches_the_reference(configuration):
+    grid = Grid()
+    grid.setup("paged-lru", *configuration, 7)
+    assert (grid.track_hits(), grid.track_projected_rows()) == PAGED_LRU[configuration]
+
+
+def test_the_grid_has_every_policy():
+    assert Grid.params[0] == list(POLICIES)
 
 
 @pytest.mark.parametrize("damage", [1e-9, float("nan")])

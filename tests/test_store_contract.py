@@ -107,7 +107,7 @@ def test_memory_really_held_fits_the_budget(caching_policy):
         gc.enable()
 
 
-@pytest.mark.parametrize("policy", ["all", "longest"])
+@pytest.mark.parametrize("policy", ["all", "longest", "paged-lru"])
 def test_lru_is_not_fifo(model, policy):
     a, b, c = (prompt(seed, 5) for seed in range(3))
     store = Store(8 * TOKEN_BYTES, policy)

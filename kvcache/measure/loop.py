@@ -17,15 +17,23 @@ def serve(
     store: Store, model: Model, requests: Iterable[Request]
 ) -> Iterator[tuple[Any, Info, int]]:
     """Yield each request's states, its info, and the nanoseconds that `store.query` took."""
-    query = store.query
+    query, wait = store.query, model.wait
     for scope, tokens in requests:
         started_ns = perf_counter_ns()
         states, info = query(scope, model, tokens)
+        wait()
         yield states, info, perf_counter_ns() - started_ns
 
 
-def error_between(served: NDArray[Any], recomputed: NDArray[Any]) -> float:
+def as_array(values: Any) -> NDArray[Any]:
+    """A NumPy array as it is, or a torch tensor as float32 on the host."""
+    array: NDArray[Any] = values if isinstance(values, np.ndarray) else values.float().cpu().numpy()
+    return array
+
+
+def error_between(served: Any, recomputed: Any) -> float:
     """The largest difference, relative to the largest recomputed value where that is above 1."""
+    served, recomputed = as_array(served), as_array(recomputed)
     if served.shape != recomputed.shape:
         return float("inf")
     error = float(np.abs(served - recomputed).max()) / max(1.0, float(np.abs(recomputed).max()))

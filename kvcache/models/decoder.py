@@ -100,6 +100,11 @@ class Decoder:
         hasher.update(self.projections.data)
         return hasher.hexdigest()
 
+    @property
+    def tolerance(self) -> float:
+        """The error that rounding explains. Scores grow with the width, in every layer."""
+        return min(1e-6, 1e-12 * max(1.0, self.dim / 64) ** min(self.layers, 32))
+
     def _refuse_change(self, *_: object) -> NoReturn:
         raise AttributeError("a Decoder can't be changed: make another with Decoder.from_weights")
 
@@ -118,9 +123,12 @@ class Decoder:
         dim = self.dim
         workspace = np.empty((self.layers, length, 3 * dim + 1))
         if len(pieces) == 1:
-            workspace[:, :reused, dim:] = pieces[0]
+            piece = pieces[0]
+            workspace[:, :reused, dim:] = piece if piece.shape[1] == reused else piece[:, :reused]
         elif pieces:
-            np.concatenate(pieces, 1, out=workspace[:, :reused, dim:])
+            *whole, last = pieces
+            rest = reused - sum([piece.shape[1] for piece in whole])
+            np.concatenate([*whole, last[:, :rest]], 1, out=workspace[:, :reused, dim:])
         return workspace
 
     def forward(self, suffix: TokenIds, workspace: Floats, reused: int) -> tuple[Floats, int, None]:
@@ -155,6 +163,13 @@ class Decoder:
             positions = self._grow_tables(stop)[1]
         piece[:, :, -1] = positions[start:stop]
         return piece
+
+    @staticmethod
+    def trim(piece: Floats, start: int, stop: int) -> Floats:
+        return piece[:, start:stop].copy()
+
+    def wait(self) -> None:
+        """NumPy has finished when it returns."""
 
     def _grow_tables(self, length: int) -> tuple[Floats, Floats]:
         tables = self._tables[0] = _position_tables(2 * length, self.dim, self.position_base)

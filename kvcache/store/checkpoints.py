@@ -12,7 +12,7 @@ from kvcache.traces.tokens import TOKEN_BYTES
 
 class Checkpoints:
     def __init__(self, policy: CheckpointPolicy, budget_bytes: int, stride: int) -> None:
-        self.resident_bytes = 0
+        self.resident_bytes = self.repacked_bytes = 0
         self._policy = policy
         self._budget_bytes = budget_bytes
         self._stride = stride
@@ -60,7 +60,7 @@ class Checkpoints:
             if name in entries:  # another thread stored it during the forward pass
                 continue
             if self.resident_bytes > allowed_bytes:
-                evictions += self._evict(allowed_bytes, log)
+                evictions += self.evict(allowed_bytes, log)
             entries[name] = (model.cut(workspace, 0, stop), now, stop, size_bytes)
             counts[stop] = counts.get(stop, 0) + 1
             self.resident_bytes += size_bytes
@@ -68,7 +68,7 @@ class Checkpoints:
             log.append(("admit", space[0], now, 0, stop, size_bytes))
         return evictions, copied_tokens
 
-    def _evict(self, allowed_bytes: int, log: Log) -> int:
+    def evict(self, allowed_bytes: int, log: Log) -> int:
         evictions = 0
         while self.resident_bytes > allowed_bytes:
             name, (_, origin, length, size_bytes) = self._entries.popitem(False)

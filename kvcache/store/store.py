@@ -1,6 +1,7 @@
 """The store: one query path for every policy and every model."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import astuple
 from threading import Lock
 from typing import Any
@@ -9,30 +10,32 @@ import numpy as np
 
 from kvcache.errors import InputError, whole_number
 from kvcache.models.model import Model
-from kvcache.policies import find_policy
+from kvcache.policies import DEFAULT_POLICY, find_policy
 from kvcache.policies.checkpoints import CheckpointPolicy
+from kvcache.policies.paged import PagedPolicy
 from kvcache.store.checkpoints import Checkpoints
 from kvcache.store.index import Index
 from kvcache.store.info import Info, Log, Totals
+from kvcache.store.pages import PageTree
 from kvcache.traces.tokens import INT64, TOKEN_BYTES, Tokens, encode
 
 
 class Store:
     """A prefix KV cache of at most `budget` array bytes, for any number of threads and models."""
 
-    def __init__(self, budget: int, policy: str = "longest", stride: int = 4) -> None:
+    def __init__(self, budget: int, policy: str | type = DEFAULT_POLICY, stride: int = 4) -> None:
         self._budget_bytes = whole_number("budget", budget, 0)
         self._stride = whole_number("stride", stride, 1)
-        self._policy_class = find_policy(policy)
-        self._index = self._new_index()
+        self._index = self._new_index(find_policy(policy))
         self._lock = Lock()
         self._clock = 0
         self._totals: defaultdict[str, Totals] = defaultdict(Totals)
 
-    def _new_index(self) -> Index | None:
-        kind = self._policy_class
+    def _new_index(self, kind: type) -> Index | None:
         if issubclass(kind, CheckpointPolicy):
             return Checkpoints(kind(), self._budget_bytes, self._stride)
+        if issubclass(kind, PagedPolicy):
+            return PageTree(kind, self._budget_bytes, self._stride)
         return None
 
     @property
@@ -47,6 +50,12 @@ class Store:
     def resident_bytes(self) -> int:
         with self._lock:
             return self._index.resident_bytes if self._index else 0
+
+    @property
+    def repacked_bytes(self) -> int:
+        """Bytes copied inside the store, to split a run or to free the end of one."""
+        with self._lock:
+            return self._index.repacked_bytes if self._index else 0
 
     def query(
         self, scope: str, model: Model, tokens: Tokens, keep_kv: bool = False
@@ -90,7 +99,7 @@ class Store:
                     )
                 except BaseException:
                     # Out of memory, or a policy's bug: an empty index is right, half a one is not.
-                    self._index = self._new_index()
+                    index.clear(None)
                     raise
                 copy_bytes += copied_tokens * model.bytes_per_token
                 resident_bytes = index.resident_bytes
@@ -106,6 +115,16 @@ class Store:
         return states, Info(
             reused, length - reused, rows, evictions, copy_bytes, resident_bytes, log, logits, kv
         )
+
+    def instrument(self, timed: Callable[[str, Any], Any]) -> None:
+        """Replace the steps of this one store with `timed(phase, step)`."""
+        if index := self._index:
+            steps = {"lookup": "lookup", "commit": "admission", "evict": "eviction"}
+            vars(index).update(
+                {step: timed(phase, getattr(index, step)) for step, phase in steps.items()}
+            )
+        # What is left of a query checks the tokens, names the scope and the model, and counts.
+        vars(self)["query"] = timed("identity", self.query)
 
     def clear(self, scope: str | None = None) -> None:
         """Drop what one scope, or every scope, has stored. The totals keep counting."""
