@@ -2,10 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: bench test lint
+.PHONY: bench bench-all test lint
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m asvtools.bench
+
+bench-all: $(VENV)/.bench
+	$(BIN)/python -m asvtools.bench --all
 
 test: $(VENV)/.test
 	$(BIN)/python -m pytest

@@ -2,14 +2,14 @@
 
 from kvcache import Decoder
 from kvcache.measure.experiment import Experiment
-from kvcache.traces.named import named_trace
+from kvcache.traces.named import TRACE_NAMES, named_trace
 
-from .support import measures, skip_unless_known
+from .support import PAGED_POLICIES, measures, skip_unless_known
 
 
 class Grid:
-    params = (
-        ["none", "all", "longest"],
+    params: tuple[list[str], list[str], list[int], list[int]] = (
+        ["none", "all", "longest", *PAGED_POLICIES],
         ["hot-prefix", "alternating-branches", "three-scopes"],
         [8192, 12288, 16384],
         [7, 11, 23],
@@ -24,6 +24,8 @@ class Grid:
 
     def setup(self, policy: str, trace: str, budget: int, seed: int) -> None:
         skip_unless_known(policy)
+        if trace not in TRACE_NAMES:
+            raise NotImplementedError(f"this commit has no trace {trace!r}")
         model = Decoder(seed, self.dim, self.layers, self.vocab)
         requests = named_trace(trace, seed).requests
         self.experiment = Experiment(model, requests, policy, budget, self.stride)

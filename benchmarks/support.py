@@ -1,16 +1,19 @@
 """Guards, skips and labels that the benchmark modules share."""
 
+import importlib
 import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 import kvcache
 
 Method = TypeVar("Method", bound=Callable[..., object])
+
+PAGED_POLICIES = ["paged-lru", "paged-fifo", "paged-lfu", "paged-s3fifo"]
 
 
 def check_environment() -> None:
@@ -31,9 +34,16 @@ def _sources(package: Path) -> dict[Path, bytes]:
 
 
 def skip_unless_known(policy: str) -> None:
-    """Skip a built-in policy that this commit lacks."""
-    if policy not in kvcache.POLICIES:
+    """Skip a policy that this commit lacks. A user's own needs only the interface."""
+    if not (hasattr(kvcache, "PagedPolicy") if ":" in policy else policy in kvcache.POLICIES):
         raise NotImplementedError(f"this commit has no policy {policy!r}")
+
+
+def module(name: str) -> Any:
+    """Import a module of kvcache. Skip if this commit lacks it; fail if it is there but broken."""
+    if not Path(kvcache.__file__).parent.joinpath(*name.split(".")).with_suffix(".py").exists():
+        raise NotImplementedError(f"this commit has no kvcache.{name}")
+    return importlib.import_module(f"kvcache.{name}")
 
 
 def measures(title: str, unit: str | None = None) -> Callable[[Method], Method]:

@@ -1,0 +1,92 @@
+"""What the index and the policy cost with no arrays, as the store grows."""
+
+import tracemalloc
+from collections.abc import Iterator
+from itertools import count, islice
+
+import numpy as np
+
+import kvcache
+from kvcache.measure.loop import serve
+from kvcache.traces.trace import Request
+
+from .support import PAGED_POLICIES, measures, module, skip_unless_known
+
+
+class _FullStore:
+    """Fills a store, so that each request that is timed also evicts."""
+
+    version = "1"
+    timeout = 300
+
+    def fill(self, policy: str, tokens: int, requests: Iterator[Request]) -> None:
+        skip_unless_known(policy)
+        self.model = module("models.counting").CountingModel(bytes_per_token=1)
+        self.store = kvcache.Store(tokens, policy, stride=16)
+        self.requests = requests
+        for _, info, _ in serve(self.store, self.model, requests):
+            if info.resident_bytes > tokens - 16 or info.evictions:
+                break
+
+    @measures("Bookkeeping for one request", "µs")
+    def track_request_time(self, *_: object) -> float:
+        """The mean over 4,000 requests to a full store: check, look up, admit and evict."""
+        served = serve(self.store, self.model, islice(self.requests, 4000))
+        return sum(elapsed_ns for _, _, elapsed_ns in served) / 4000 / 1000
+
+
+class LongPrompts(_FullStore):
+    """Chat with each token stretched to 64, for prompts of about 12,000 tokens in int64 arrays."""
+
+    params = (PAGED_POLICIES, [2**19, 2**21, 2**23, 2**25])
+    param_names = ("policy", "capacity_tokens")
+
+    def setup(self, policy: str, capacity_tokens: int) -> None:
+        chat = module("traces.workloads").chat(np.random.default_rng(7))
+        stretched = (Request(scope, np.repeat(tokens, 64)) for scope, tokens in chat)
+        self.fill(policy, capacity_tokens, stretched)
+
+
+def _distinct_pages() -> Iterator[Request]:
+    return (Request("a", np.full(17, serial)) for serial in count())
+
+
+class ManyLeaves(_FullStore):
+    """Every request is a new branch of one page. An eviction that walks the tree shows here."""
+
+    params = (["longest", *PAGED_POLICIES], [1_000, 100_000])
+    param_names = ("policy", "leaves")
+
+    def setup(self, policy: str, leaves: int) -> None:
+        self.fill(policy, 16 * leaves, _distinct_pages())
+
+
+class Memory:
+    params = (["all", "longest", *PAGED_POLICIES], [2**22, 2**25])
+    param_names = ("policy", "budget")
+    version = "1"
+
+    def setup(self, policy: str, budget: int) -> None:
+        skip_unless_known(policy)
+        chat = module("traces.workloads").chat(np.random.default_rng(7))
+        self.requests = list(islice(chat, 600))
+        self.model = kvcache.Decoder(dim=64)
+
+    def _traced_bytes(self, policy: str, budget: int) -> tuple[int, int]:
+        tracemalloc.start()
+        store = kvcache.Store(budget, policy, stride=16)
+        for _ in serve(store, self.model, self.requests):
+            pass
+        held_bytes, peak_bytes = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return held_bytes, peak_bytes
+
+    @measures("Memory held, against the budget", "ratio")
+    def track_held_vs_budget(self, policy: str, budget: int) -> float:
+        """All that stays allocated after 600 chat requests at width 64: arrays and index."""
+        return self._traced_bytes(policy, budget)[0] / budget
+
+    @measures("Peak memory", "bytes")
+    def track_peak_bytes(self, policy: str, budget: int) -> int:
+        """The most allocated at one moment, the forward pass's own arrays included."""
+        return self._traced_bytes(policy, budget)[1]

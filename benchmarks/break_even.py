@@ -1,0 +1,68 @@
+"""From what length a hit pays: one request with a stored prefix and a new 32-token suffix."""
+
+from typing import Any
+
+from kvcache import Decoder
+from kvcache.measure.interleave import time_ratio
+
+from .support import measures, module, skip_unless_known
+
+WIDTHS = [16, 32, 64, 128, 256, 512]
+PREFIXES = [8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096]
+
+
+def _probe(policy: str, width: int, prefix: int) -> Any:
+    skip_unless_known(policy)
+    model = Decoder(dim=width)
+    probe = module("measure.probe").PrefixProbe(model, policy, prefix, 32, stride=4)
+    probe.check(model.tolerance)
+    return probe
+
+
+class BreakEven:
+    params = (["paged-lru"], WIDTHS, PREFIXES)
+    param_names = ("policy", "width", "prefix")
+    version = "1"
+    timeout = 300
+
+    def setup(self, policy: str, width: int, prefix: int) -> None:
+        self.probe = _probe(policy, width, prefix)
+
+    @measures("A hit against recomputation", "ratio")
+    def track_hit_vs_none(self, *_: object) -> float:
+        """Below 1, the hit wins."""
+        return time_ratio(self.probe.hit_ns, self.probe.none_ns, 0.1)
+
+    @measures("A miss against recomputation", "ratio")
+    def track_miss_vs_none(self, *_: object) -> float:
+        """What it costs to look, store and evict for a prompt that is not there."""
+        return time_ratio(self.probe.miss_ns, self.probe.none_ns, 0.1)
+
+    @measures("A hit against its bare suffix pass", "ratio")
+    def track_hit_vs_bare_suffix(self, *_: object) -> float:
+        """The bare pass includes one join with the past. A cache with no overhead scores 1."""
+        return time_ratio(self.probe.hit_ns, self.probe.bare_suffix_ns, 0.1)
+
+
+class ShortestWin:
+    params = (["paged-lru"], WIDTHS)
+    param_names = ("policy", "width")
+    version = "1"
+    timeout = 300
+
+    def setup(self, policy: str, width: int) -> None:
+        _probe(policy, width, PREFIXES[0])
+
+    @measures("Shortest prefix from which a hit wins", "tokens")
+    def track_shortest_prefix(self, policy: str, width: int) -> int:
+        """The first length that wins, where the next does too. It fails if none does."""
+        first_win = None
+        for prefix in PREFIXES:
+            probe = _probe(policy, width, prefix)
+            if time_ratio(probe.hit_ns, probe.none_ns, 0.1) >= 1:
+                first_win = None
+            elif first_win:
+                return first_win
+            else:
+                first_win = prefix
+        raise AssertionError(f"no hit wins at width {width}")
