@@ -7,8 +7,8 @@ if TYPE_CHECKING:
     from kvcache.errors import InputError
     from kvcache.models.counting import CountingModel
     from kvcache.models.decoder import Decoder
-    from kvcache.policies import POLICIES
     from kvcache.policies.paged import PagedPolicy, Query, Run
+    from kvcache.policies.registry import POLICIES
     from kvcache.store.store import Store
 
 __all__ = [
@@ -24,7 +24,7 @@ __all__ = [
 
 # Names load on first use, so that the audit runs without the code that it checks.
 _HOMES = {
-    "POLICIES": "policies",
+    "POLICIES": "policies.registry",
     "Decoder": "models.decoder",
     "InputError": "errors",
     "CountingModel": "models.counting",

@@ -13,3 +13,8 @@ def whole_number(name: str, value: object, minimum: int) -> int:
     if int(value) < minimum:
         raise InputError(f"{name} must be at least {minimum}, not {value}")
     return int(value)
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of another library's error, for a message of one line."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

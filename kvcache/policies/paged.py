@@ -79,6 +79,17 @@ class Query(NamedTuple):
     bytes_per_token: int
     reused: list[Run]  # from the prompt's start; their times and hits are not yet updated
 
+    def links(self) -> list[tuple[int, int, int, int]]:
+        """(now, earlier, start, stop) for each range last used by one request, deepest first."""
+        links = []
+        stop = 0
+        for run in reversed(self.reused):
+            stop = stop or run.stop
+            if run.parent is None or run.parent.last_used != run.last_used:
+                links.append((self.now, run.last_used, run.start, stop))
+                stop = 0
+        return links
+
 
 class LeafQueue:
     """Branch ends by rank. An entry lapses when its run is queued again, extended or dropped."""

@@ -10,9 +10,9 @@ import numpy as np
 
 from kvcache.errors import InputError, whole_number
 from kvcache.models.model import Model
-from kvcache.policies import DEFAULT_POLICY, find_policy
 from kvcache.policies.checkpoints import CheckpointPolicy
 from kvcache.policies.paged import PagedPolicy
+from kvcache.policies.registry import DEFAULT_POLICY, find_policy
 from kvcache.store.checkpoints import Checkpoints
 from kvcache.store.index import Index
 from kvcache.store.info import Info, Log, Totals

@@ -1,0 +1,49 @@
+"""Faster, slower, or no clear difference: a 95% interval for a ratio of paired times."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean, variance
+
+# The 97.5th percentile of Student's t, for 1 to 10 degrees of freedom.
+_T_975 = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)
+_TRIMMED_SHARE = 0.2
+
+
+@dataclass(frozen=True)
+class Verdict:
+    ratio: float
+    low: float
+    high: float
+
+    @property
+    def word(self) -> str:
+        return "faster" if self.high < 1 else "slower" if self.low > 1 else "no clear difference"
+
+    def __str__(self) -> str:
+        if math.isinf(self.high):
+            return f"{self.ratio:.2f} (one pair)"
+        return f"{self.ratio:.2f} ({self.low:.2f} to {self.high:.2f})"
+
+
+def judge(ratios: Sequence[float]) -> Verdict:
+    """Tukey and McLaughlin's interval for the trimmed mean of the log ratios.
+
+    Trimming keeps one stalled trace from hiding, or faking, a difference.
+    """
+    logs = sorted(map(math.log, ratios))
+    trimmed = int(len(logs) * _TRIMMED_SHARE)
+    kept = logs[trimmed : len(logs) - trimmed]
+    centre = fmean(kept)
+    if len(kept) < 2:
+        return Verdict(math.exp(centre), 0.0, math.inf)
+    winsorised = [kept[0]] * trimmed + kept + [kept[-1]] * trimmed
+    spread = variance(winsorised) * (len(logs) - 1) / (len(kept) * (len(kept) - 1))
+    margin = _t_975(len(kept) - 1) * math.sqrt(spread)
+    return Verdict(math.exp(centre), math.exp(centre - margin), math.exp(centre + margin))
+
+
+def _t_975(freedom: int) -> float:
+    if freedom <= len(_T_975):
+        return _T_975[freedom - 1]
+    return 1.96 + 2.372 / freedom + 2.823 / freedom**2  # Fisher's series, good to 0.002 here

@@ -1,0 +1,31 @@
+"""Fill a page's template. Everything is escaped, and plots are images, which run no script."""
+
+import base64
+from pathlib import Path
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from matplotlib.figure import Figure
+
+from kvcache.report.plots import render
+from kvcache.text import format_size, format_time, printable
+
+TEMPLATES = Path(__file__).parent / "templates"
+
+
+def _data_url(figure: Figure) -> str:
+    return "data:image/svg+xml;base64," + base64.b64encode(render(figure)).decode()
+
+
+def fill(template: Path, **values: object) -> bytes:
+    environment = Environment(
+        loader=FileSystemLoader([template.parent, TEMPLATES]),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(
+        size=format_size, time=format_time, data_url=_data_url, printable=printable
+    )
+    page = environment.get_template(template.name).render(values)
+    return page.encode(errors="backslashreplace")

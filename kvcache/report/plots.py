@@ -1,0 +1,124 @@
+"""The plots that the run report, `replay` and the findings page share."""
+
+import io
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import cycle
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, NullLocator, PercentFormatter
+
+from kvcache.measure.verdict import Verdict
+from kvcache.text import format_size, printable
+
+# Okabe and Ito's colours, which stay apart for colour-blind readers.
+COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#555555", "#b8a800")
+_MARKERS = "os^Dv<>P"
+_STYLE: Any = {
+    "text.parse_math": False,  # a dollar sign in a user's name is a dollar sign
+    "svg.fonttype": "none",
+    "font.size": 9,
+    "axes.titlesize": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "figure.constrained_layout.use": True,
+}
+
+Curves = Mapping[str, Sequence[tuple[float, float]]]
+
+
+@contextmanager
+def styled() -> Iterator[None]:
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # the browser's fonts draw an SVG's text
+        yield
+
+
+def label(text: str, width: int = 40) -> str:
+    text = printable(text)
+    return text if len(text) <= width else f"…{text[1 - width :]}"
+
+
+@styled()
+def render(figure: Figure, file_format: str = "svg") -> bytes:
+    image = io.BytesIO()
+    figure.savefig(image, format=file_format, dpi=150)
+    return image.getvalue()
+
+
+@styled()
+def work_against_time(points: Mapping[str, Sequence[tuple[float, Verdict]]]) -> Figure:
+    """For each policy: the share of rows that it saved, and its time against recomputation."""
+    figure = Figure(figsize=(8, 4))
+    axes = figure.subplots()
+    axes.axhline(1, color="black", linewidth=1, label="recomputation")
+    axes.plot([0, 1], [1, 0], ":", color="grey", label="if time fell with work")
+    for (policy, pairs), colour, marker in zip(points.items(), cycle(COLOURS), cycle(_MARKERS)):
+        shares, ratios = [share for share, _ in pairs], [verdict.ratio for _, verdict in pairs]
+        lows = [verdict.low or verdict.ratio for _, verdict in pairs]
+        highs = [verdict.high if verdict.low else verdict.ratio for _, verdict in pairs]
+        axes.vlines(shares, lows, highs, color=colour, linewidth=1)
+        axes.plot(shares, ratios, marker, color=colour, fillstyle="none", label=label(policy))
+    axes.set(xlabel="Work saved: share of projected rows", xlim=(-0.03, 1))
+    axes.set(ylabel="Time against recomputation (below 1 is faster)")
+    axes.set_ylim(0, min(axes.get_ylim()[1], 3 * max(1, *_ratios(points))))
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    figure.legend(loc="outside right upper")
+    return figure
+
+
+def _ratios(points: Mapping[str, Sequence[tuple[float, Verdict]]]) -> list[float]:
+    return [1.0, *(verdict.ratio for pairs in points.values() for _, verdict in pairs)]
+
+
+@styled()
+def phase_bars(phases_ns: Mapping[str, Mapping[str, float]]) -> Figure:
+    """One stacked bar for each configuration."""
+    figure = Figure(figsize=(8, 0.9 + 0.22 * len(phases_ns)))
+    axes = figure.subplots()
+    left_ms = [0.0] * len(phases_ns)
+    for phase, colour in zip(next(iter(phases_ns.values())), COLOURS, strict=False):
+        widths_ms = [each[phase] / 1e6 for each in phases_ns.values()]
+        axes.barh(range(len(left_ms)), widths_ms, left=left_ms, color=colour, label=phase)
+        left_ms = [left + width for left, width in zip(left_ms, widths_ms, strict=True)]
+    axes.set_yticks(range(len(left_ms)), [label(name) for name in phases_ns])
+    axes.set(xlabel="Milliseconds for the trace", ylim=(len(left_ms) - 0.4, -0.6))
+    figure.legend(loc="outside upper center", ncols=6)
+    return figure
+
+
+def _curves(curves: Curves, tick: Callable[[float], str], levels: Mapping[str, float]) -> Figure:
+    figure = Figure(figsize=(8, 4))
+    axes = figure.subplots()
+    for (name, points), colour, marker in zip(curves.items(), cycle(COLOURS), cycle(_MARKERS)):
+        xs, ys = zip(*sorted(points), strict=True)
+        axes.plot(xs, ys, marker=marker, markersize=4, color=colour, label=label(name))
+    for name, level in levels.items():
+        axes.axhline(level, color="black", linewidth=1, linestyle="--", label=name)
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: tick(value)))
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.set_ylim(bottom=0)
+    axes.grid(alpha=0.25)
+    figure.legend(loc="outside right upper")
+    return figure
+
+
+@styled()
+def hit_rate_curves(curves: Curves, ceiling: float, title: str) -> Figure:
+    figure = _curves(curves, format_size, {"unlimited budget": ceiling})
+    figure.axes[0].set(xlabel="Budget", ylabel="Token hit rate", title=label(title, 80))
+    figure.axes[0].yaxis.set_major_formatter(PercentFormatter(1))
+    return figure
+
+
+@styled()
+def break_even_curves(curves: Curves, title: str) -> Figure:
+    figure = _curves(curves, "{:,.0f}".format, {"recomputation": 1})
+    figure.axes[0].set(xlabel="Stored prefix, in tokens", title=title)
+    figure.axes[0].set(ylabel="Time against recomputation (below 1 is faster)")
+    return figure

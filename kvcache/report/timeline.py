@@ -1,0 +1,100 @@
+"""What was admitted, hit and evicted, request by request."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
+
+from kvcache.report.plots import COLOURS, label, styled
+from kvcache.text import format_size
+
+SHOWN_REQUESTS = 48
+_MOST_NAMED_LANES = 8
+_MARKS = {
+    "admit": (">", COLOURS[0], "admitted"),
+    "hit": ("o", COLOURS[2], "hit"),
+    "evict": ("x", COLOURS[5], "evicted"),
+    "skip": ("s", COLOURS[6], "not stored"),
+}
+
+
+@dataclass
+class _Stay:
+    """The tokens that one request stored, until the last of them went."""
+
+    lane: int
+    start: int
+    stop: int
+    admitted_at: int
+    gone_at: float
+
+
+@dataclass
+class _History:
+    lanes: dict[tuple[Any, ...], int] = field(default_factory=dict)  # by scope, start and prefix
+    stays: dict[int, list[_Stay]] = field(default_factory=dict)  # by the request that admitted
+    marks: dict[str, list[tuple[float, int]]] = field(default_factory=dict)
+
+
+def _history(records: list[dict[str, Any]], prompts: list[dict[str, Any]]) -> _History:
+    history = _History()
+    for now, record in enumerate(records):
+        for order, event in enumerate(record["events"]):
+            kind, start, stop = event["kind"], event["start"], event["stop"]
+            # Spread a request's events out, so that their order shows.
+            moment = now + 0.6 * (order + 0.5) / len(record["events"]) - 0.3
+            if kind in ("admit", "skip"):
+                name = (event["scope"], start, *prompts[now]["tokens"][:stop])
+                lane = history.lanes.setdefault(name, len(history.lanes))
+                if kind == "admit":
+                    stay = _Stay(lane, start, stop, now, len(records) - 0.5)
+                    history.stays.setdefault(now, []).append(stay)
+            else:
+                stay = next(each for each in history.stays[event["origin"]] if each.stop >= stop)
+                lane = stay.lane
+                if kind == "evict" and start == stay.start:
+                    stay.gone_at = moment
+            history.marks.setdefault(kind, []).append((moment, lane))
+    return history
+
+
+def _draw(axes: Axes, trace: dict[str, Any], prompts: list[dict[str, Any]]) -> None:
+    records = trace["requests"][:SHOWN_REQUESTS]
+    history = _history(records, prompts)
+    stays = [stay for each in history.stays.values() for stay in each]
+    axes.hlines(
+        [stay.lane for stay in stays],
+        [stay.admitted_at for stay in stays],
+        [stay.gone_at for stay in stays],
+        color="#c4d7e6",
+        linewidth=4 if len(history.lanes) <= _MOST_NAMED_LANES else 1.5,
+    )
+    for kind, points in history.marks.items():
+        marker, colour, _ = _MARKS[kind]
+        axes.plot(*zip(*points, strict=True), marker, color=colour, markersize=4)
+    names = [f"{label(name[0], 12)} {name[1]}–{len(name) - 2}" for name in history.lanes]
+    names = names if len(names) <= _MOST_NAMED_LANES else []
+    axes.set_yticks(range(len(names)), names, fontsize=7)
+    axes.set(xlim=(-0.6, len(records) - 0.4), ylim=(max(len(history.lanes), 1) - 0.4, -0.6))
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    hits = sum(record["reused_tokens"] > 0 for record in records)
+    axes.set_title(f"{label(trace['policy'], 24)}, {format_size(trace['budget'])}: {hits} hits")
+
+
+@styled()
+def timelines(traces: list[dict[str, Any]], prompts: list[dict[str, Any]], columns: int) -> Figure:
+    """One panel for each trace of the same prompts."""
+    rows = -(-len(traces) // columns)
+    figure = Figure(figsize=(11, 0.7 + 1.7 * rows))
+    for index, trace in enumerate(traces, 1):
+        _draw(figure.add_subplot(rows, columns, index), trace, prompts)
+    handles = [
+        Line2D([], [], marker=marker, color=colour, linestyle="", label=name)
+        for marker, colour, name in _MARKS.values()
+    ]
+    figure.legend(handles=handles, loc="outside upper center", ncols=len(handles))
+    figure.supxlabel("Request", fontsize=9)
+    return figure
