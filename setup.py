@@ -6,10 +6,19 @@ setup(
     description="A prefix KV cache that measures whether it makes LLM requests wait less",
     python_requires=">=3.11",
     packages=find_packages(include=["kvcache", "kvcache.*"]),
-    package_data={"kvcache": ["py.typed"]},
-    install_requires=["numpy>=2.2"],
+    package_data={"kvcache": ["py.typed", "report/templates/*.html"]},
+    install_requires=[
+        "numpy>=2.2",
+        # Only the command line uses these. `import kvcache` needs NumPy alone.
+        "huggingface_hub>=0.30",
+        "jinja2>=3.1",
+        "matplotlib>=3.9",
+        "rich>=13",
+        "threadpoolctl>=3.5",
+    ],
+    entry_points={"console_scripts": ["kvcache = kvcache.cli.main:main"]},
     extras_require={
-        "bench": ["asv==0.6.6", "asv_runner==0.3.2", "rich>=13", "virtualenv"],
-        "test": ["hypothesis", "mypy", "pytest", "ruff"],
+        "bench": ["asv==0.6.6", "asv_runner==0.3.2", "virtualenv"],
+        "test": ["hypothesis", "mypy", "playwright", "pytest", "ruff"],
     },
 )

@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import subprocess
@@ -75,3 +76,13 @@ class Checkout:
         identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
         self.run("git", *identity, "commit", "--quiet", "--allow-empty", "-m", "Change")
         return self.run("git", "rev-parse", "HEAD").strip()
+
+
+def write_lines(path, rows):
+    path.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    return str(path)
+
+
+def kvcache_process(*arguments, **options):
+    command = [sys.executable, "-m", "kvcache", *map(str, arguments)]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, **options)

@@ -16,7 +16,7 @@ class Experiment:
 
     model: Model
     requests: list[Request]
-    policy: str
+    policy: str | type
     budget_bytes: int
     stride: int
 

@@ -1,0 +1,57 @@
+"""Tables and progress. Users' text is never read as markup or as control codes."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from time import monotonic
+
+from kvcache.text import printable
+
+
+def print_table(
+    headings: Sequence[str], rows: Iterable[Sequence[str]], text_columns: set[int]
+) -> None:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=None, pad_edge=False)
+    for index, heading in enumerate(headings):
+        table.add_column(
+            Text(printable(heading)), justify="left" if index in text_columns else "right"
+        )
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    # A figure cut short would mislead, so the table keeps its width on a narrow terminal.
+    Console(width=10_000).print(table)
+
+
+def say(*lines: str) -> None:
+    print(*map(printable, lines), sep="\n")
+
+
+@contextmanager
+def progress(description: str, steps: int) -> Iterator[Callable[[], None]]:
+    """Yield a function that advances a bar, which shows on a terminal only."""
+    if not sys.stderr.isatty():
+        yield lambda: None
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    # No refresh thread: it would run in the middle of what is being timed.
+    console = Console(stderr=True)
+    with Progress(
+        console=console, auto_refresh=False, transient=True, redirect_stdout=False
+    ) as bar:
+        task = bar.add_task(description, total=steps)
+        drawn_s = 0.0
+
+        def advance() -> None:
+            nonlocal drawn_s
+            bar.advance(task)
+            if monotonic() - drawn_s > 0.1:
+                bar.refresh()
+                drawn_s = monotonic()
+
+        yield advance
