@@ -13,7 +13,7 @@ import kvcache
 
 Method = TypeVar("Method", bound=Callable[..., object])
 
-PAGED_POLICIES = ["paged-lru", "paged-fifo", "paged-lfu", "paged-s3fifo"]
+PAGED_POLICIES = ["paged-lru", "paged-fifo", "paged-lfu", "paged-s3fifo", "adaptive"]
 
 
 def check_environment() -> None:

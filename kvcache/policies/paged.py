@@ -98,11 +98,17 @@ class LeafQueue:
         self._heap: list[tuple[Any, int, Run]] = []
         self._sweep_at = 64
 
-    def push(self, rank: Any, run: Run) -> None:
+    def push(self, rank: Any, run: Run, also: "LeafQueue | None" = None) -> None:
+        """Queue the run here, and in a second queue if one is given."""
         run.ticket = ticket = next(_tickets)
-        heappush(self._heap, (rank, ticket, run))
+        entry = (rank, ticket, run)
+        heappush(self._heap, entry)
         if len(self._heap) > self._sweep_at:
-            self.sweep()
+            self._sweep()
+        if also:
+            heappush(also._heap, entry)
+            if len(also._heap) > also._sweep_at:
+                also._sweep()
 
     def first(self) -> Run | None:
         """The run of the lowest rank. It stays queued until the store evicts from it."""
@@ -114,7 +120,7 @@ class LeafQueue:
             heappop(heap)
         return None
 
-    def sweep(self) -> None:
+    def _sweep(self) -> None:
         """Drop lapsed entries, which a store that never evicts would pile up."""
         self._heap = [entry for entry in self._heap if entry[2].ticket == entry[1]]
         heapify(self._heap)

@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from kvcache.errors import InputError
+from kvcache.policies.adaptive.policy import Adaptive
 from kvcache.policies.checkpoints import AllBoundaries, CheckpointPolicy, LongestBoundary, NoCache
 from kvcache.policies.classic import PagedFifo, PagedLfu, PagedLru
 from kvcache.policies.paged import PagedPolicy
@@ -20,8 +21,9 @@ POLICIES: dict[str, type] = {
     "paged-fifo": PagedFifo,
     "paged-lfu": PagedLfu,
     "paged-s3fifo": PagedS3Fifo,
+    "adaptive": Adaptive,
 }
-DEFAULT_POLICY = "paged-lru"
+DEFAULT_POLICY = "adaptive"
 _STORES = {NoCache: "nothing", CheckpointPolicy: "checkpoints", PagedPolicy: "pages"}
 
 

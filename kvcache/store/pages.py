@@ -8,7 +8,7 @@ from kvcache.policies.paged import PagedPolicy, Query, Run
 from kvcache.store.index import Match, Space
 from kvcache.store.info import Log
 from kvcache.store.pieces import Pieces, cut_pieces
-from kvcache.traces.tokens import TOKEN_BYTES
+from kvcache.traces.tokens import TOKEN_BYTES, equal_pages
 
 
 class PageTree:
@@ -36,7 +36,9 @@ class PageTree:
             origin = run.admitted_at
             matched = run.stop if run.stop < last else last
             if not key.startswith(run.key, offset):
-                matched = self._divergence(run, key, matched)
+                pages = (matched - run.start) // self._stride
+                pages = equal_pages(run.key, key, offset, pages, self._page_key_bytes)
+                matched = run.start + pages * self._stride
             if matched < run.stop:
                 if run.pieces:
                     arrays += run.pieces.up_to(matched)
@@ -45,21 +47,6 @@ class PageTree:
                 arrays += run.pieces.arrays
             children = run.children
         return matched, arrays, origin, (path, self._changes)
-
-    def _divergence(self, run: Run, key: bytes, limit: int) -> int:
-        """Where the prompt leaves the run, by bisection over pages. The first page is equal."""
-        page_bytes, offset, stored = self._page_key_bytes, run.start * TOKEN_BYTES, run.key
-        equal, possible = 1, (limit - run.start) // self._stride
-        # A growing conversation usually differs in the last page alone, so probe there first.
-        probe = possible - 1 if possible > 2 else possible
-        while equal < possible:
-            begin = equal * page_bytes
-            if key.startswith(stored[begin : probe * page_bytes], offset + begin):
-                equal = probe
-            else:
-                possible = probe - 1
-            probe = (equal + possible + 1) // 2
-        return run.start + equal * self._stride
 
     def commit(
         self,

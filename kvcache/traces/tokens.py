@@ -45,6 +45,21 @@ def encode(tokens: Tokens, vocab: int) -> bytes:
     raise InputError(_fault(tokens, vocab))
 
 
+def equal_pages(stored: bytes, key: bytes, offset: int, most: int, page_bytes: int) -> int:
+    """How many pages `key` has in common with `stored` from `offset` on, given that one is."""
+    equal = 1
+    # A growing conversation usually differs in the last page alone, so bisect from there.
+    probe = most - 1 if most > 2 else most
+    while equal < most:
+        begin = equal * page_bytes
+        if key.startswith(stored[begin : probe * page_bytes], offset + begin):
+            equal = probe
+        else:
+            most = probe - 1
+        probe = (equal + most + 1) // 2
+    return equal
+
+
 def _is_integer(token: object) -> bool:
     return isinstance(token, Integral) and not isinstance(token, bool)
 

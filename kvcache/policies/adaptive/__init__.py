@@ -1,0 +1,1 @@
+"""The `adaptive` policy. docs/adaptive.md explains the method."""

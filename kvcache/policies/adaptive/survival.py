@@ -1,0 +1,102 @@
+"""Learn, for each class of pages and each age, the hits to expect for the time they are held."""
+
+from collections import defaultdict
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+
+WINDOW_REQUESTS = 16_384
+_HALF_LIFE_REQUESTS = WINDOW_REQUESTS // 2
+# Ages, in requests, fall in buckets of half an octave: bucket b runs from _EDGES[b] to the next.
+_EDGES = np.array(sorted({0, *(round(2 ** (step / 2)) for step in range(31))}))
+AGE_EDGES: list[int] = _EDGES[1:-1].tolist()
+_WIDTHS = np.diff(_EDGES)
+_BUCKETS = len(_WIDTHS)
+_BUCKET_REACHED = np.searchsorted(_EDGES[1:-1], np.arange(_EDGES[-1]))
+_FROM_HERE_ON = np.tril(np.ones((_BUCKETS, _BUCKETS)))  # a product with it sums towards the end
+_SPAN_FIRST, _SPAN_LAST = np.triu_indices(_BUCKETS)
+_SPAN_GROUPS = np.searchsorted(_SPAN_FIRST, np.arange(_BUCKETS))
+# Evidence spills into the neighbouring buckets.
+_BLUR = 0.4 * np.eye(_BUCKETS) + 0.3 * (np.eye(_BUCKETS, k=1) + np.eye(_BUCKETS, k=-1))
+# A class is drawn towards its family, and a family towards all pages, by this many made-up reuses.
+_PRIOR_REUSES = 3.0
+# With no evidence every bucket has this chance of a reuse. Buckets widen, so that ranks as LRU.
+_PRIOR_CHANCE = 0.02
+_RECENT_REQUESTS, _FEWEST_REUSES = 256, 32
+_CHANGED_SHARE = 0.5
+
+
+def since_last_change(spells: Floats, now: int) -> Floats:
+    """The spells without those of earlier traffic, if recent reuses come at quite other ages."""
+    began, ages = spells[spells[:, 3] > 0][:, [0, 3]].T
+    recent = began + ages > now - _RECENT_REQUESTS
+    if min(recent.sum(), (~recent).sum()) < _FEWEST_REUSES:
+        return spells
+    buckets = _BUCKET_REACHED.take(ages.astype(np.intp), mode="clip")
+    new, old = (
+        np.bincount(buckets[part], None, _BUCKETS) / part.sum() for part in (recent, ~recent)
+    )
+    if np.abs((new - old) @ _BLUR).sum() / 2 < _CHANGED_SHARE:
+        return spells
+    kept: Floats = spells[spells[:, 0] >= now - _RECENT_REQUESTS - np.median(ages[recent])]
+    return kept
+
+
+def learn_values(
+    spells: Floats, family_of: list[int], now: int, longest_age: int
+) -> dict[int, list[float]]:
+    """By class and age bucket: the most hits a request that holding a page can earn.
+
+    That is over every choice of how long to hold it: its Gittins index. A class that is not yet
+    known gets the values of all pages together.
+
+    A *spell* is a range of pages from one use until the next. Each row of `spells` is when it
+    began, its class, its bytes, and the age at which it was reused, or 0. A reuse after
+    `longest_age` would have gone unseen, so waiting counts only up to that.
+    """
+    began, kinds, sizes, reused_ages = spells.T
+    classes, hit = len(family_of), reused_ages > 0
+    kinds = kinds.astype(np.intp)
+    ages = np.where(hit, reused_ages, np.minimum(now - began, longest_age)).astype(np.intp)
+    buckets = _BUCKET_REACHED.take(ages, mode="clip")
+    cells = kinds * _BUCKETS + buckets
+    fading = np.exp2((began - now) / _HALF_LIFE_REQUESTS)
+    # Pages of one prompt are reused together, so they are less evidence than their number.
+    weights = np.sqrt(sizes)
+    weights *= fading / weights.mean()
+
+    def table(weights: Floats) -> Floats:
+        counts = np.bincount(cells, weights, classes * _BUCKETS)
+        return np.asarray(counts, np.float64).reshape(classes, _BUCKETS)
+
+    reused = table(weights * hit)
+    not_yet_waited = table(weights * ~hit * (_EDGES[buckets + 1] - ages) / _WIDTHS[buckets])
+    at_risk = (table(weights) @ _FROM_HERE_ON - not_yet_waited).clip(0)
+    pooled = (reused.sum(0) @ _BLUR + _PRIOR_CHANCE) / (at_risk.sum(0) @ _BLUR + 1)
+    members = np.equal.outer(np.arange(max(family_of) + 1), family_of).astype(float)
+    families = _chances(members @ reused, members @ at_risk, pooled)
+    chances = np.vstack([_chances(reused, at_risk, families[family_of]), pooled.clip(0, 0.99)])
+
+    waiting = np.cumprod(1 - chances, 1) / (1 - chances)
+    hits, held = waiting * chances, waiting * (1 - chances / 2) * _WIDTHS
+    values = np.maximum.reduceat(_spans(hits) / (_spans(held) + 1e-300), _SPAN_GROUPS, 1)
+    *rows, pooled_row = values.tolist()
+    return defaultdict(lambda: pooled_row, enumerate(rows))
+
+
+def _chances(reused: Floats, at_risk: Floats, prior: Floats) -> Floats:
+    """The chance of a reuse in each bucket, for a page that has waited until it."""
+    expected = (at_risk * prior).sum(1, keepdims=True)
+    level = (reused.sum(1, keepdims=True) + _PRIOR_REUSES) / (expected + _PRIOR_REUSES)
+    prior_at_risk = _PRIOR_REUSES / (prior * level).clip(1e-9, 0.99)
+    chances: Floats = (reused @ _BLUR + _PRIOR_REUSES) / (at_risk @ _BLUR + prior_at_risk)
+    return chances.clip(0, 0.99)
+
+
+def _spans(amounts: Floats) -> Floats:
+    """The sum over every range of buckets. Summing from the end keeps small tails exact."""
+    rest = amounts @ _FROM_HERE_ON
+    sums: Floats = rest[:, _SPAN_FIRST] - (rest - amounts)[:, _SPAN_LAST]
+    return sums.clip(0)
