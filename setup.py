@@ -19,6 +19,7 @@ setup(
     entry_points={"console_scripts": ["kvcache = kvcache.cli.main:main"]},
     extras_require={
         "bench": ["asv==0.6.6", "asv_runner==0.3.2", "virtualenv"],
+        "pretrained": ["torch>=2.11", "transformers>=5.17,<6"],
         "test": ["hypothesis", "mypy", "playwright", "pytest", "ruff"],
     },
 )

@@ -86,3 +86,24 @@ def write_lines(path, rows):
 def kvcache_process(*arguments, **options):
     command = [sys.executable, "-m", "kvcache", *map(str, arguments)]
     return subprocess.run(command, cwd=ROOT, capture_output=True, **options)
+
+
+def hub_model(name):
+    """The folder of a downloaded model. CI must get it; elsewhere, the test skips without it."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        return snapshot_download(
+            name,
+            allow_patterns=[
+                "*config.json",
+                "tokenizer.json",
+                "vocab.json",
+                "merges.txt",
+                "model.safetensors",
+            ],
+        )
+    except Exception as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(f"can't download {name}: {error}")

@@ -14,6 +14,8 @@ from kvcache.text import printable
 def main(argv: Sequence[str] | None = None) -> int:
     """0 for success, 1 for a failed check, 2 for bad input."""
     arguments = build_parser().parse_args(argv)
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     # Unwind on a polite kill too, so that partial files are removed.
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

@@ -65,7 +65,7 @@ def main(arguments: Namespace) -> int:
     chosen = dict.fromkeys(["none", *(arguments.policies or defaults.policies)])
     policies = {name: describe_policy(name) for name in chosen}
     traces = _load_traces(arguments, seeds, names, defaults.workload_requests)
-    subject = _pretrained(arguments, seeds[0]) if arguments.model else _decoder(arguments, traces)
+    subject = _pretrained(arguments, traces) if arguments.model else _decoder(arguments, traces)
     model = subject.new_model(seeds[0])
     _check_prompts(traces, model.vocab, subject.max_tokens)
     budgets = arguments.budgets or _default_budgets(arguments, traces, stride, model)
@@ -131,12 +131,13 @@ def _decoder(arguments: Namespace, traces: Traces) -> _Subject:
     return _Subject(lambda seed: Decoder(seed, dim, layers, vocab), tolerance, None, description)
 
 
-def _pretrained(arguments: Namespace, seed: int) -> _Subject:
+def _pretrained(arguments: Namespace, traces: Traces) -> _Subject:
     from kvcache.pretrained import PretrainedModel
 
     device = arguments.device or "cpu"
     dtype = arguments.dtype or ("bfloat16" if device.startswith("cuda") else "float32")
-    model = PretrainedModel(arguments.model, device, dtype, seed)
+    model = PretrainedModel(arguments.model, device, dtype)
+    model.reserve(min(model.max_tokens, max(max(each.lengths) for each in traces.values())))
     description = {
         "name": model.description,
         "identity": model.identity,

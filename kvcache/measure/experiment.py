@@ -3,7 +3,8 @@
 from dataclasses import dataclass, replace
 
 from kvcache.measure.interleave import time_ratio
-from kvcache.measure.loop import error_between, serve
+from kvcache.measure.loop import serve
+from kvcache.models.compare import error_between
 from kvcache.models.model import Model
 from kvcache.store.info import Totals
 from kvcache.store.store import Store

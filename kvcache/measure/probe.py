@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from kvcache.measure.loop import error_between, serve
+from kvcache.measure.loop import serve
+from kvcache.models.compare import error_between
 from kvcache.models.model import Model
 from kvcache.store.info import Info
 from kvcache.store.store import Store
@@ -24,6 +25,7 @@ class PrefixProbe:
         self.prefix_tokens = prefix_tokens
         length = prefix_tokens + suffix_tokens
         self._tokens = np.random.default_rng(7).integers(0, VOCAB, length)
+        model.join((), 0, length)  # a model that keeps a buffer sizes it now, not while timed
         self._serial = 0
         budget_bytes = 3 * length * model.bytes_per_token
         self._warm, self._cold = (Store(budget_bytes, policy, stride) for _ in range(2))

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from kvcache.measure.experiment import Experiment
-from kvcache.measure.loop import as_array, error_between, serve
+from kvcache.measure.loop import serve
 from kvcache.measure.phases import PHASES, phases_ns
+from kvcache.models.compare import as_array, error_between
 from kvcache.models.counting import CountingModel
 from kvcache.models.model import Model
 from kvcache.store.info import Info
