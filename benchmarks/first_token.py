@@ -31,7 +31,7 @@ Samples = dict[tuple[str, int], list[int]]  # nanoseconds, by method and prefix
 
 
 def _timers(model: Any, prefix: int) -> dict[str, Any]:
-    timers = {}
+    timers: dict[str, Any] = {}
     for policy in _POLICIES:
         probe = module("measure.probe").PrefixProbe(model, policy, prefix, 32, stride=16)
         probe.check(model.tolerance)
@@ -82,7 +82,7 @@ class _FirstToken:
     @measures("Time to first token, against recomputation", "ratio")
     def track_time_vs_none(self, samples: Samples, method: str, prefix: int) -> float:
         """The median ratio within a round. Below 1 wins."""
-        return median(map(truediv, samples[method, prefix], samples["none", prefix]))
+        return float(median(map(truediv, samples[method, prefix], samples["none", prefix])))
 
 
 # asv shares a `setup_cache` between the classes that inherit it, so each has its own.

@@ -137,6 +137,20 @@ def test_a_gpu_is_right_too(tmp_path, family, dtype, atol):
         assert_matches(model, network, policy, PROMPTS, atol)
 
 
+@GPU
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_long_past_is_split_and_merged_right(tmp_path, family):
+    network = save_tiny(tmp_path, PLAIN[family] | {"max_position_embeddings": 4096})
+    stem = prompt(3, 3000)
+    prompts = [
+        stem,
+        *(stem[:cut] + prompt(cut, new) for cut, new in [(1540, 5), (2999, 90), (2001, 9)]),
+    ]
+    assert_matches(
+        PretrainedModel(tmp_path, "cuda", "float16"), network, "paged-lru", prompts, 0.05
+    )
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=GPU)])
 def test_threads_share_a_model(device):
     model = PretrainedModel(PLAIN["llama"], device, padding=True)

@@ -4,7 +4,7 @@ It plugs into transformers' attention interface. Outside our own passes, as in `
 transformers' own.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +13,9 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
+
+# From query, key and value as (1, heads, tokens, dim), and a scale, to (1, tokens, heads, dim).
+Attention = Callable[[Any, Any, Any, float | None], torch.Tensor]
 
 NAME = "kvcache"
 # Families whose attention is plainly causal, and whose forward pass never waits for the host.
@@ -39,45 +42,76 @@ def has_flash(storage: torch.Tensor) -> bool:
     )
 
 
-class Exact:
+def exact(query: Any, key: Any, value: Any, scale: float | None) -> torch.Tensor:
     """The keys end where the queries do."""
+    queries, keys = query.shape[2], key.shape[2]
+    mask = None if queries in (1, keys) else causal_lower_right(queries, keys)
+    return scaled_dot_product_attention(
+        query, key, value, mask, is_causal=queries == keys, scale=scale, enable_gqa=True
+    ).transpose(1, 2)
 
-    def __call__(self, query: Any, key: Any, value: Any, scale: float | None) -> torch.Tensor:
-        queries, keys = query.shape[2], key.shape[2]
-        mask = None if queries in (1, keys) else causal_lower_right(queries, keys)
+
+def padded(slots: torch.Tensor, storage: torch.Tensor, past_parts: int) -> Attention:
+    """The keys are a whole buffer, and the queries' slots in it are known only on the device."""
+    if has_flash(storage):
+        return _Flash(slots, past_parts)
+    mask = torch.arange(storage.shape[1], device=slots.device) <= slots[:, None]
+
+    def masked(query: Any, key: Any, value: Any, scale: float | None) -> torch.Tensor:
         return scaled_dot_product_attention(
-            query, key, value, mask, is_causal=queries == keys, scale=scale, enable_gqa=True
+            query, key, value, mask, scale=scale, enable_gqa=True
         ).transpose(1, 2)
 
+    return masked
 
-@dataclass
-class Padded:
-    """The keys are a whole buffer, and the queries' slots in it are known only on the device."""
 
-    slots: torch.Tensor
-    storage: torch.Tensor
+class _Flash:
+    """The variable-length kernel reads lengths from the device, so a graph serves any past."""
 
-    def __post_init__(self) -> None:
-        self._mask = None
-        if has_flash(self.storage):
-            ends = torch.arange(2, dtype=torch.int32, device=self.slots.device)
-            self._ends = ends * len(self.slots), ends * (self.slots[-1] + 1).int()
+    def __init__(self, slots: torch.Tensor, past_parts: int) -> None:
+        self._parts = past_parts
+        self._steps = torch.arange(max(past_parts, 1) + 1, dtype=torch.int32, device=slots.device)
+        reused = slots[0].int()
+        self._query_ends = self._steps[:2] * len(slots)
+        if past_parts:
+            self._key_ends = self._query_ends + reused
+            self._past_ends = self._steps * reused // past_parts
         else:
-            keys = torch.arange(self.storage.shape[1], device=self.slots.device)
-            self._mask = keys <= self.slots[:, None]
+            self._key_ends = self._steps[:2] * (reused + len(slots))
+        self._row_ends: torch.Tensor | None = None
 
     def __call__(self, query: Any, key: Any, value: Any, scale: float | None) -> torch.Tensor:
-        if self._mask is not None:
-            return scaled_dot_product_attention(
-                query, key, value, self._mask, scale=scale, enable_gqa=True
-            ).transpose(1, 2)
-        # The variable-length kernel reads its lengths from the device, so one graph serves every
-        # length of past. It takes (tokens, heads, head_dim), and aligns causality to the end.
         query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))
-        output: torch.Tensor = torch.ops.aten._flash_attention_forward(
-            query, key, value, *self._ends, len(query), len(key), 0.0, True, False, scale=scale
-        )[0]
-        return output[None]
+
+        def kernel(rows: Any, ends: tuple[Any, Any], longest: int, causal: bool) -> Any:
+            """Takes (tokens, heads, head_dim). Gives that, and (heads, tokens) log-sums."""
+            return torch.ops.aten._flash_attention_forward(
+                rows, key, value, *ends, longest, len(key), 0.0, causal, False, scale=scale
+            )[:2]
+
+        count, parts, (_, kv_heads, dim) = len(query), self._parts, key.shape
+        output: torch.Tensor
+        output, log_sums = kernel(query, (self._query_ends, self._key_ends), count, causal=True)
+        if not parts:
+            return output[None]
+        # Every query sees all of the past, so heads that share keys can be more rows of one head.
+        group = query.shape[1] // kv_heads
+        if self._row_ends is None:
+            self._row_ends = self._steps * (count * group)
+        rows = query.unflatten(1, (kv_heads, group)).transpose(1, 2).expand(parts, -1, -1, -1, -1)
+        rows = rows.reshape(-1, kv_heads, dim)
+        past, past_sums = kernel(
+            rows, (self._row_ends, self._past_ends), count * group, causal=False
+        )
+        # Both become (parts + 1, tokens, KV heads, group, ...), and each part gets its true weight.
+        past = past.view(parts, count, group, kv_heads, dim).transpose(2, 3)
+        past_sums = past_sums.view(kv_heads, parts, count, group).permute(1, 2, 0, 3)
+        outputs = torch.cat([past, output.view(1, count, kv_heads, group, dim)])
+        weights = torch.cat([past_sums, log_sums.T.unflatten(1, (kv_heads, group))[None]]).softmax(
+            0
+        )
+        output = (outputs * weights[..., None]).sum(0).to(output.dtype)
+        return output.view(1, count, -1, dim)
 
 
 def _attend(

@@ -22,6 +22,11 @@ def pad(count: int, lengths: Sequence[int]) -> int | None:
     return lengths[index] if index < len(lengths) else None
 
 
+def past_parts(reused: int, size: int) -> int:
+    """A few queries over a long past would leave most of a GPU idle, unless the past is split."""
+    return 16 if reused >= 1536 and size <= 128 else 0
+
+
 def capacity(tokens: int) -> int:
     """Room for a prompt and any padding, in powers of two, since growing discards the graphs."""
     return max(256, 1 << (tokens + tokens // 8 + 16).bit_length())

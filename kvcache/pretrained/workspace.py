@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from transformers.cache_utils import Cache, DynamicLayer
 
-from kvcache.pretrained import attention
+from kvcache.pretrained import attention, shapes
 from kvcache.pretrained.loading import cache_keyword
 from kvcache.traces.tokens import TokenIds
 
@@ -65,10 +65,12 @@ class Workspace:
         self._layers = [_Layer(*pair) for pair in zip(views[0::2], views[1::2], strict=True)]
         self._cache = _Cache(layers=list(self._layers))
         self._cache_argument = {cache_keyword(network): self._cache}
-        self._padded: dict[int, tuple[torch.Tensor, Callable[[], Outputs]]] = {}
+        self._padded: dict[tuple[int, int], tuple[torch.Tensor, Callable[[], Outputs]]] = {}
         self._graph_pool: Any = None
 
-    def _call(self, tokens: torch.Tensor, own_attention: Any, **keywords: Any) -> Outputs:
+    def _call(
+        self, tokens: torch.Tensor, own_attention: attention.Attention, **keywords: Any
+    ) -> Outputs:
         if self._network.config._attn_implementation == attention.NAME:
             # transformers builds no mask when it is given one of four dimensions.
             unused_mask = self.storage[:1, :1, :1, :1]
@@ -85,7 +87,7 @@ class Workspace:
         for layer in self._layers:
             layer.filled, layer.slots = reused, None
         tokens = torch.tensor(suffix, device=self.storage.device)
-        return self._call(tokens, attention.Exact(), logits_to_keep=1)
+        return self._call(tokens, attention.exact, logits_to_keep=1)
 
     def run_padded(self, suffix: TokenIds, reused: int, size: int, max_position: int) -> Outputs:
         """Padding goes after the tokens, where causal attention hides it from them.
@@ -94,19 +96,20 @@ class Workspace:
         """
         values = np.zeros(2 + size, np.int64)
         values[:2], values[2 : 2 + len(suffix)] = (reused, len(suffix) - 1), suffix
-        if size in self._padded:
-            inputs, run = self._padded[size]
+        parts = shapes.past_parts(reused, size)
+        if (size, parts) in self._padded:
+            inputs, run = self._padded[size, parts]
             inputs.copy_(torch.from_numpy(values))
         else:
             inputs = torch.tensor(values, device=self.storage.device)
-            run = partial(self._padded_pass, inputs, max_position)
+            run = partial(self._padded_pass, inputs, parts, max_position)
             if inputs.is_cuda:
                 run = self._capture(run)
-            self._padded[size] = inputs, run
+            self._padded[size, parts] = inputs, run
         states, logits = run()
         return states[: len(suffix)], logits
 
-    def _padded_pass(self, inputs: torch.Tensor, max_position: int) -> Outputs:
+    def _padded_pass(self, inputs: torch.Tensor, parts: int, max_position: int) -> Outputs:
         """All that varies is in `inputs`: the count reused, the last real token, the tokens."""
         tokens = inputs[2:]
         slots = inputs[0] + torch.arange(len(tokens), device=inputs.device)
@@ -114,7 +117,7 @@ class Workspace:
             layer.slots = slots
         return self._call(
             tokens,
-            attention.Padded(slots, self.storage),
+            attention.padded(slots, self.storage, parts),
             position_ids=slots.clamp(max=max_position)[None],
             logits_to_keep=inputs[1:2],
         )
