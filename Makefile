@@ -2,29 +2,47 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: bench bench-all test lint
+.PHONY: bench bench-all bench-pretrained bench-peer site check test lint pretrained
 
 bench: $(VENV)/.bench
-	$(BIN)/python -m asvtools.bench
+	$(BIN)/python -m asvtools.bench short
 
 bench-all: $(VENV)/.bench
-	$(BIN)/python -m asvtools.bench --all
+	$(BIN)/python -m asvtools.bench all
+
+bench-pretrained: $(VENV)/.bench
+	$(BIN)/python -m asvtools.bench pretrained
+
+bench-peer: $(VENV)/.bench
+	$(if $(TRACE),,$(error name a Mooncake trace: make bench-peer TRACE=conversation_trace.jsonl))
+	$(BIN)/python -m pip install --quiet kvcache-simulator==0.1.3
+	$(BIN)/python -m asvtools.peer "$(TRACE)"
+
+site: $(VENV)/.bench
+	$(BIN)/python -m asv publish
+
+check: $(VENV)/.bench
+	$(if $(BASE),,$(error name the commit to compare with: make check BASE=main))
+	$(BIN)/python -m asvtools.gate "$(BASE)" $(if $(ONLY),--only $(ONLY))
 
 test: $(VENV)/.test
 	$(BIN)/python -m pytest
 
-lint: $(VENV)/.test
+# mypy reads the types of torch and transformers.
+lint: $(VENV)/.test $(VENV)/.pretrained
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+pretrained: $(VENV)/.pretrained
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.bench: setup.py | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[bench]"
+# Each stamp file stands for an extra in setup.py.
+$(VENV)/.bench $(VENV)/.test $(VENV)/.pretrained: $(VENV)/.%: setup.py | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]" $(PINS)
 	touch $@
 
-$(VENV)/.test: setup.py | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[bench,test]"
-	touch $@ $(VENV)/.bench
+$(VENV)/.pretrained: PINS = torch==2.13.0
+$(VENV)/.test: $(VENV)/.bench

@@ -1,15 +1,16 @@
 """`make bench`: run the suite for the current commit, summarise it, and publish the site."""
 
 import argparse
+import json
+import os
 import sys
-from collections.abc import Iterator
-from statistics import median
-
-from rich.console import Console
-from rich.table import Table
+from pathlib import Path
 
 from asvtools import project
+from asvtools.findings import Line, study_lines
 from asvtools.results import Run, load_runs
+from kvcache.cli.terminal import print_table, say
+from kvcache.report.summary import headline
 
 SHORT = (
     r"^grid\.Grid\.\w+\('(none|all|longest|paged-lru)'",
@@ -17,62 +18,89 @@ SHORT = (
     r"^break_even\.ShortestWin\.\w+\('paged-lru', (16|64)\)",
     r"^environment\.",
 )
+_PRETRAINED_PACKAGES = {"torch": ["2.13.0"], "transformers": ["5.27.1"]}
+_HEADINGS = (
+    "trace",
+    "budget",
+    "policy",
+    "error",
+    "held",
+    "hits",
+    "rows",
+    "µs",
+    "× none",
+    "verdict",
+)
 
 
-def grid_summary(run: Run) -> Table:
-    def column(name: str) -> dict[tuple[str, str, int], list[float]]:
-        return run.grouped(f"grid.Grid.{name}", "policy", "trace", "budget")
-
-    table = Table("policy", "trace", title="The reference grid: medians over seeds", box=None)
-    for heading in ("budget", "held", "error", "hits", "rows", "µs", "× none"):
-        table.add_column(heading, justify="right")
-    formats = [
-        (column("track_resident_bytes"), "{:.0f}", 1.0),
-        (column("track_max_error"), "{:.0e}", 1.0),
-        (column("track_hits"), "{:.0f}", 1.0),
-        (column("track_projected_rows"), "{:.0f}", 1.0),
-        (column("time_trace"), "{:.0f}", 1e6),
-        (column("track_time_vs_none"), "{:.2f}", 1.0),
+def _cells(line: Line) -> list[str]:
+    error, *counts, time_s = line.values.values()
+    return [
+        line.trace,
+        str(line.budget),
+        line.policy,
+        "" if error is None else f"{error:.0e}" if error else "0",
+        *("" if count is None else f"{count:.0f}" for count in (*counts, time_s and time_s * 1e6)),
+        f"{line.verdict.ratio:.2f}" if line.verdict else "",
+        line.word,
     ]
-    for key in formats[0][0]:
-        if key[0] == "none" and table.row_count:
-            continue  # the same work whatever the trace and the budget
-        cells = [
-            form.format(median(values[key]) * scale) if key in values else "failed"
-            for values, form, scale in formats
-        ]
-        table.add_row(*(("none", "any", "") if key[0] == "none" else map(str, key)), *cells)
-    table.caption = "Above 1.00 × none, the cache is slower than recomputing."
-    return table
 
 
-def break_even_summary(run: Run) -> Iterator[str]:
+def _summarise(run: Run) -> None:
+    if lines := study_lines(run, "grid.Grid"):
+        # `none` does the same work whatever the trace and the budget, so it is shown once.
+        shown = [lines[0], *(line for line in lines[1:] if line.policy != "none")]
+        say("", "The reference grid, pooled over seeds. Above 1.00 × none, the cache loses.")
+        print_table(_HEADINGS, map(_cells, shown), text_columns={0, 2, 9})
+        say("", headline([line.word for line in lines if line.policy != "none"]))
     wins = run.grouped("break_even.ShortestWin.track_shortest_prefix", "policy", "width")
     for (policy, width), (tokens,) in wins.items():
-        yield f"At width {width}, a {policy} hit beats recomputing from {tokens:.0f} tokens on."
+        say(
+            f"At width {width}, a {policy} hit beats recomputing from a prefix of {tokens:.0f} tokens."
+        )
+
+
+def _run_pretrained(commit: str) -> int:
+    """The same suite in an environment of its own, so that no other one installs torch."""
+    settings = json.loads(project.CONFIG.read_bytes())
+    settings["matrix"]["req"] |= {
+        "numpy": settings["matrix"]["req"]["numpy"][:1],
+        **_PRETRAINED_PACKAGES,
+    }
+    derived = project.ROOT / ".asv.pretrained.json"  # asv resolves paths from the file's folder
+    derived.write_text(json.dumps(settings))
+    try:
+        selection = ("-b", "^first_token", "-b", "^environment")
+        return project.run_asv("run", "-e", "--config", derived.name, *selection, f"{commit}^!")
+    finally:
+        derived.unlink()
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--all", action="store_true", help="every benchmark, in every environment")
-    everything = parser.parse_args().all
-    config = project.load_config()
-    machine = project.register_machine()
+    parser.add_argument("suite", choices=["short", "all", "pretrained"])
+    suite = parser.parse_args().suite
+    config, machine = project.load_config(), project.register_machine()
     environment = project.pinned_environment(config).name
     commit = project.git("rev-parse", "HEAD")
-    selection = [] if everything else ["-E", environment, *(f"--bench={each}" for each in SHORT)]
-    status = project.run_asv("run", "--show-stderr", *selection, f"{commit}^!")
+    if suite == "pretrained":
+        status = _run_pretrained(commit)
+    else:
+        short = ["-E", environment, *(f"--bench={each}" for each in SHORT)]
+        status = project.run_asv("run", "-e", *(short if suite == "short" else []), f"{commit}^!")
+    status = project.run_asv("publish") or status
 
-    console = Console(markup=False, highlight=False)
-    for run in load_runs(config):
+    for run in load_runs(config) if suite != "pretrained" else []:
         if (run.machine, run.environment, run.commit) == (machine, environment, commit):
-            status = project.run_asv("publish") or status
-            console.print("", grid_summary(run), "", *break_even_summary(run), sep="\n")
-            console.print(f"\nOpen the site with: {sys.prefix}/bin/asv preview --browser")
-    if edits := project.uncommitted("kvcache", "setup.py"):
-        console.print(f"asv measures commits, so it did not see your edits to {', '.join(edits)}")
+            _summarise(run)
+    asv = Path(os.path.relpath(sys.executable, project.ROOT)).with_name("asv")
+    say(
+        "", f"Open {config.html_dir}/findings.html, or the whole site with: {asv} preview --browser"
+    )
+    if edits := project.uncommitted(*project.PACKAGE_PATHS):
+        say(f"asv measures commits, so it did not see your edits to {', '.join(edits)}")
     if status:
-        console.print("asv reported a failure: see above.")
+        say("asv reported a failure: see above.")
     return status
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -11,10 +12,13 @@ from asv.environment import Environment, get_environments
 from asv.machine import Machine
 
 ROOT = Path(__file__).resolve().parent.parent
+CONFIG = ROOT / "asv.conf.json"
+PACKAGE_PATHS = ("kvcache", "setup.py", "pyproject.toml")
 
 
 def load_config() -> Config:
-    return Config.load(str(ROOT / "asv.conf.json"))
+    os.chdir(ROOT)  # its paths are relative
+    return Config.load(str(CONFIG))
 
 
 def register_machine() -> str:

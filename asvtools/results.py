@@ -19,10 +19,17 @@ class Run:
     machine: str
     environment: str
     commit: str
-    date_ms: int
     params: dict[str, str]
     # For each benchmark: its parameters and value. None is a failure; skips are left out.
     values: dict[str, list[tuple[dict[str, Any], float | None]]]
+
+    @property
+    def software(self) -> str:
+        tracked = self.grouped("environment.Environment.track_numpy_version").get(())
+        numpy = self.params.get("numpy") or "(newest)"
+        if tracked:
+            numpy = ".".join(str(int(tracked[0]) // unit % 100) for unit in (10_000, 100, 1))
+        return f"Python {self.params['python']}, NumPy {numpy}"
 
     def grouped(self, benchmark: str, *names: str) -> dict[tuple[Any, ...], list[float]]:
         """A benchmark's values, pooled over the parameters that are not named."""
@@ -34,20 +41,17 @@ class Run:
 
 
 def load_runs(config: Config) -> list[Run]:
-    """Every stored run, oldest commit first."""
     benchmarks = Benchmarks.load(config)
-    runs = [
+    return [
         Run(
             results.params["machine"],
             results.env_name,
             results.commit_hash,
-            results.date,
             results.params,
             {key: _values(results, benchmarks[key]) for key in results.get_result_keys(benchmarks)},
         )
         for results in iter_results(config.results_dir)
     ]
-    return sorted(runs, key=lambda run: (run.date_ms, run.machine, run.environment))
 
 
 def _values(results: Any, benchmark: dict[str, Any]) -> list[tuple[dict[str, Any], float | None]]:

@@ -10,7 +10,7 @@ import kvcache
 from kvcache.measure.loop import serve
 from kvcache.traces.trace import Request
 
-from .support import PAGED_POLICIES, measures, module, skip_unless_known
+from .support import PAGED_POLICIES, measures, module, skip_unless_known, titled
 
 
 class _FullStore:
@@ -35,6 +35,7 @@ class _FullStore:
         return sum(elapsed_ns for _, _, elapsed_ns in served) / 4000 / 1000
 
 
+@titled("Long prompts")
 class LongPrompts(_FullStore):
     """Chat with each token stretched to 64, for prompts of about 12,000 tokens in int64 arrays."""
 
@@ -51,6 +52,7 @@ def _distinct_pages() -> Iterator[Request]:
     return (Request("a", np.full(17, serial)) for serial in count())
 
 
+@titled("Many leaves")
 class ManyLeaves(_FullStore):
     """Every request is a new branch of one page. An eviction that walks the tree shows here."""
 

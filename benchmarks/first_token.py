@@ -15,7 +15,7 @@ from statistics import median
 from time import monotonic
 from typing import Any
 
-from .support import measures, module
+from .support import measures, module, titled
 
 _SHAPES = Path(__file__).parent / "shapes"
 _POLICIES = ["paged-lru", "adaptive"]
@@ -86,6 +86,7 @@ class _FirstToken:
 
 
 # asv shares a `setup_cache` between the classes that inherit it, so each has its own.
+@titled("SmolLM2 135M on CPU")
 class SmolLm2Cpu(_FirstToken):
     params = (_METHODS, [32, 128, 512, 1024])
 
@@ -93,6 +94,7 @@ class SmolLm2Cpu(_FirstToken):
         return self.measure("HuggingFaceTB/SmolLM2-135M-Instruct", "cpu", "float32")
 
 
+@titled("SmolLM2 135M shape on GPU")
 class SmolLm2Gpu(_FirstToken):
     params = (_METHODS, [128, 512, 2048, 8192])
 
@@ -100,6 +102,7 @@ class SmolLm2Gpu(_FirstToken):
         return self.measure(str(_SHAPES / "smollm2-135m.json"), "cuda", "bfloat16")
 
 
+@titled("Llama 8B shape on GPU")
 class Llama8bGpu(_FirstToken):
     params = (_METHODS, [128, 512, 2048, 8192])
 

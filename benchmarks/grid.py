@@ -1,12 +1,15 @@
 """The reference experiment: twelve requests from an empty store."""
 
+from functools import cache
+
 from kvcache import Decoder
 from kvcache.measure.experiment import Experiment
 from kvcache.traces.named import TRACE_NAMES, named_trace
 
-from .support import PAGED_POLICIES, measures, skip_unless_known
+from .support import PAGED_POLICIES, measures, skip_unless_known, titled
 
 
+@titled("Grid")
 class Grid:
     params: tuple[list[str], list[str], list[int], list[int]] = (
         ["none", "all", "longest", *PAGED_POLICIES],
@@ -30,6 +33,7 @@ class Grid:
         requests = named_trace(trace, seed).requests
         self.experiment = Experiment(model, requests, policy, budget, self.stride)
         self.max_error = self.experiment.checked_error(self.tolerance)
+        self.totals = cache(self.experiment.totals)
 
     @measures("Time for the trace")
     def time_trace(self, *_: object) -> None:
@@ -44,32 +48,32 @@ class Grid:
     @measures("Rows projected", "rows")
     def track_projected_rows(self, *_: object) -> int:
         """Rows of Q, K and V computed. This is work, not time."""
-        return self.experiment.totals().projected_rows
+        return self.totals().projected_rows
 
     @measures("Hits (more is better)", "requests")
     def track_hits(self, *_: object) -> int:
         """Requests that reused at least one token."""
-        return self.experiment.totals().hits
+        return self.totals().hits
 
     @measures("Misses", "requests")
     def track_misses(self, *_: object) -> int:
         """Requests that reused nothing."""
-        return self.experiment.totals().misses
+        return self.totals().misses
 
     @measures("Evictions", "entries")
     def track_evictions(self, *_: object) -> int:
         """Checkpoints or pages evicted."""
-        return self.experiment.totals().evictions
+        return self.totals().evictions
 
     @measures("Bytes copied", "bytes")
     def track_copy_bytes(self, *_: object) -> int:
         """Copied out on hits, plus copied in on admissions."""
-        return self.experiment.totals().copy_bytes
+        return self.totals().copy_bytes
 
     @measures("Bytes held", "bytes")
     def track_resident_bytes(self, *_: object) -> int:
         """Array bytes in the store after the last request."""
-        return self.experiment.totals().resident_bytes
+        return self.totals().resident_bytes
 
     @measures("Largest error", "difference")
     def track_max_error(self, *_: object) -> float:

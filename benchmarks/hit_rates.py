@@ -6,7 +6,7 @@ from typing import Any
 
 from kvcache.traces.named import named_trace
 
-from .support import PAGED_POLICIES, measures, module, skip_unless_known
+from .support import PAGED_POLICIES, measures, module, skip_unless_known, titled
 
 _LLAMA_8B_BYTES_PER_TOKEN = 131_072
 _POLICIES = [*PAGED_POLICIES, "optimal"]
@@ -45,6 +45,7 @@ class _Counted:
         return int(self.reuse.total_tokens - self.hit_tokens)
 
 
+@titled("Generated traces")
 class Generated(_Counted):
     params = (
         _POLICIES,
@@ -58,6 +59,7 @@ class Generated(_Counted):
         self.count(policy, named_trace(trace, count=2000), budget_mib * 2**20)
 
 
+@titled("Trace files")
 class Files(_Counted):
     params = (
         _POLICIES,

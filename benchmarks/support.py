@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
+from types import FunctionType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 import kvcache
 
 Method = TypeVar("Method", bound=Callable[..., object])
+Study = TypeVar("Study", bound=type)
 
 PAGED_POLICIES = ["paged-lru", "paged-fifo", "paged-lfu", "paged-s3fifo", "adaptive"]
 
@@ -54,3 +56,18 @@ def measures(title: str, unit: str | None = None) -> Callable[[Method], Method]:
         return method
 
     return label
+
+
+def titled(study: str) -> Callable[[Study], Study]:
+    """Put a study's name before those of its benchmarks, which it may share with its base."""
+
+    def rename(cls: Study) -> Study:
+        for name in dir(cls):
+            if title := getattr(method := getattr(cls, name), "pretty_name", None):
+                # A copy, so that the base class keeps its own name.
+                copy = FunctionType(method.__code__, method.__globals__, closure=method.__closure__)
+                vars(copy).update(vars(method), pretty_name=f"{study}: {title.split(': ')[-1]}")
+                setattr(cls, name, copy)
+        return cls
+
+    return rename

@@ -1,9 +1,10 @@
 """Generated traffic of six kinds, 150 requests each."""
 
 from . import grid
-from .support import PAGED_POLICIES, measures
+from .support import PAGED_POLICIES, measures, titled
 
 
+@titled("Workloads")
 class Workloads(grid.Grid):
     params = (
         ["none", "longest", *PAGED_POLICIES],
@@ -16,4 +17,4 @@ class Workloads(grid.Grid):
     @measures("Tokens recomputed", "tokens")
     def track_computed_tokens(self, *_: object) -> int:
         """Prompt tokens that the cache did not have."""
-        return self.experiment.totals().computed_tokens
+        return self.totals().computed_tokens

@@ -109,8 +109,8 @@ def _curves(curves: Curves, tick: Callable[[float], str], levels: Mapping[str, f
 
 
 @styled()
-def hit_rate_curves(curves: Curves, ceiling: float, title: str) -> Figure:
-    figure = _curves(curves, format_size, {"unlimited budget": ceiling})
+def hit_rate_curves(curves: Curves, ceiling: float | None, title: str) -> Figure:
+    figure = _curves(curves, format_size, {} if ceiling is None else {"unlimited": ceiling})
     figure.axes[0].set(xlabel="Budget", ylabel="Token hit rate", title=label(title, 80))
     figure.axes[0].yaxis.set_major_formatter(PercentFormatter(1))
     return figure

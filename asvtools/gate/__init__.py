@@ -1,0 +1,1 @@
+"""`make check`: fail a commit that is worse than its base."""
