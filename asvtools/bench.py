@@ -55,9 +55,7 @@ def _summarise(run: Run) -> None:
         say("", headline([line.word for line in lines if line.policy != "none"]))
     wins = run.grouped("break_even.ShortestWin.track_shortest_prefix", "policy", "width")
     for (policy, width), (tokens,) in wins.items():
-        say(
-            f"At width {width}, a {policy} hit beats recomputing from a prefix of {tokens:.0f} tokens."
-        )
+        say(f"At width {width}, a {policy} hit wins from a prefix of {tokens:.0f} tokens.")
 
 
 def _run_pretrained(commit: str) -> int:

@@ -62,7 +62,7 @@ def study_lines(run: Run, study: str) -> list[Line]:
         rows, baseline = pooled["rows"], columns["rows"].get((*key[:2], "none"))
         saved = 1 - rows / median(baseline) if rows and baseline else None
         verdict = judge(ratios[key]) if key in ratios and not failures[key] else None
-        lines.append(Line(*key, pooled, saved, verdict, failures[key]))
+        lines.append(Line(key[0], key[1], key[2], pooled, saved, verdict, failures[key]))
     return lines
 
 
@@ -108,7 +108,7 @@ def _grid(runs: list[Run]) -> dict[str, Any] | None:
 
 def _workloads(runs: list[Run]) -> dict[str, Any] | None:
     run = _newest(runs, "workloads.Workloads.track_time_vs_none")
-    return run and {"run": run, "lines": study_lines(run, "workloads.Workloads")}
+    return {"run": run, "lines": study_lines(run, "workloads.Workloads")} if run else None
 
 
 def _break_even(runs: list[Run]) -> dict[str, Any] | None:

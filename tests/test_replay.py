@@ -8,6 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kvcache import POLICIES, CountingModel
+from kvcache.measure.experiment import Experiment
 from kvcache.measure.replay import Replay
 from kvcache.traces.named import named_trace
 from kvcache.traces.read import read_trace
@@ -55,6 +57,17 @@ def test_optimal_equals_an_exhaustive_search(prompts, room):
 
     trace = Trace("test", [Request("a", [*each.encode(), 0]) for each in prompts])
     assert Replay(trace, 1, stride=1).simulate("optimal", room) == best(0, frozenset())
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+@given(traces, st.integers(0, 40), st.integers(1, 4))
+def test_a_sweep_counts_what_queries_do(policy, prompts, budget_bytes, stride):
+    requests = [Request(*each) for each in prompts]
+    totals = Experiment(CountingModel(1), requests, policy, budget_bytes, stride).totals()
+    assert (
+        Replay(Trace("test", requests), 1, stride).simulate(policy, budget_bytes)
+        == totals.reused_tokens
+    )
 
 
 def test_a_partial_block_takes_a_page_and_counts_its_true_tokens():

@@ -53,7 +53,7 @@ def compare_counters(base_rows: Rows, head_rows: Rows) -> Iterator[Finding]:
     )
 
     def gain(name: str, params: str) -> float:
-        values = [side.get((name, params), {}).get("value") for side in (base, head)]
+        values: list[Any] = [side.get((name, params), {}).get("value") for side in (base, head)]
         if not all(isinstance(value, (int, float)) for value in values):
             return 0
         return float(COUNTERS.get(name.rpartition(".")[2], 0) * (values[1] - values[0]))

@@ -13,12 +13,14 @@ from pathlib import Path
 from time import perf_counter_ns
 from typing import Any
 
+from asv_runner._aux import update_sys_path
 from asv_runner.discovery import disc_benchmarks
 
 import kvcache
 
 
 def _by_class(suite: str) -> list[list[Any]]:
+    update_sys_path(suite)
     groups = defaultdict(list)
     for benchmark in disc_benchmarks(suite):
         groups[benchmark.name.rpartition(".")[0], repr(benchmark.params)].append(benchmark)
@@ -76,7 +78,7 @@ _ready: dict[str, Any] = {}
 
 def prepare(suite: str) -> list[str]:
     """Set up the timed work that this commit can do, and name it."""
-    sys.path.append(str(Path(suite).parent))
+    update_sys_path(suite)
     from benchmarks.gate import Gate
 
     for work in Gate.params[0]:

@@ -79,6 +79,7 @@ def _load(arguments: Namespace, bytes_per_token: int) -> Replay:
             advance()
             return Replay(trace, bytes_per_token, arguments.stride or 16, arguments.warmup)
     finally:
+        gc.freeze()
         gc.enable()
 
 

@@ -1,15 +1,13 @@
 """Hit rates for a trace, from the real store and policies with no arrays."""
 
 import gc
-import multiprocessing
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from itertools import islice
+
+import numpy as np
 
 from kvcache.errors import InputError
-from kvcache.measure.loop import serve
 from kvcache.measure.reuse import Reuse
 from kvcache.models.counting import CountingModel
 from kvcache.policies.optimal import Optimal
@@ -52,11 +50,8 @@ class Replay:
         store = Store(budget_bytes, kind, reuse.stride)
         model = CountingModel(self.page_bytes // reuse.stride)
         scale = reuse.page_tokens // reuse.stride
-        served = zip(serve(store, model, self.trace.requests), self.trace.lengths, strict=True)
-        return sum(
-            min(info.reused_tokens * scale, length)
-            for (_, info, _), length in islice(served, self.warmup_requests, None)
-        )
+        reused = np.array(store.replay(model, self.trace.encoded()))
+        return int(np.minimum(reused * scale, self.trace.lengths)[self.warmup_requests :].sum())
 
     def _known(self, policy: str, budget_bytes: int) -> int | None:
         """Hit tokens, where the one pass over the trace already gives them."""
@@ -89,6 +84,9 @@ class Replay:
         if processes < 2 or len(jobs) * len(self.trace.requests) < _PARALLEL_REQUESTS:
             yield from (self.simulate(*job) for job in jobs)
             return
+        import multiprocessing
+        from concurrent.futures import ProcessPoolExecutor
+
         # A fork shares the trace instead of pickling it, but is safe only on Linux.
         context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
         pool = ProcessPoolExecutor(processes, context, _adopt, (self,))

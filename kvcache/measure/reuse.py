@@ -10,9 +10,9 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from kvcache.measure.experiment import Experiment
 from kvcache.models.counting import CountingModel
 from kvcache.policies.paged import PagedPolicy, Query, Run
+from kvcache.store.store import Store
 from kvcache.traces.trace import Trace
 
 Counts = NDArray[np.int64]
@@ -33,8 +33,9 @@ class Reuse:
             def offer(self, run: Run) -> None:
                 """Nothing is ever evicted, so nothing needs a rank."""
 
-        unlimited = Experiment(CountingModel(1), trace.requests, Recorder, sys.maxsize, stride)
-        self.working_set_pages = unlimited.totals().resident_bytes // stride
+        unlimited = Store(sys.maxsize, Recorder, stride)
+        unlimited.replay(CountingModel(1), trace.encoded())
+        self.working_set_pages = unlimited.resident_bytes // stride
         self._user, self._earlier, start, stop = np.array(links, np.int64).reshape(-1, 4).T
         self._start, self._pages = start // stride, (stop - start) // stride
         self._stored = np.array([(len(tokens) - 1) // stride for _, tokens in trace.requests])
@@ -57,20 +58,7 @@ class Reuse:
         """
         stored_before = np.concatenate([[0], np.cumsum(self._stored)])
         between = stored_before[self._user] - stored_before[self._earlier + 1]
-        # A Fenwick tree of pages used again, by the request that had them, read towards the end.
-        tree, size = [0] * (len(self._stored) + 1), len(self._stored)
-        used_again = []
-        for earlier, pages in zip(self._earlier.tolist(), self._pages.tolist(), strict=True):
-            total, node = 0, earlier + 2
-            while node <= size:
-                total += tree[node]
-                node += node & -node
-            used_again.append(total)
-            node = earlier + 1
-            while node:
-                tree[node] += pages
-                node &= node - 1
-        ahead: Counts = between - np.array(used_again, np.int64)
+        ahead: Counts = between - _earlier_sums_above(self._earlier, self._pages)
         return ahead
 
     def lru_hit_tokens(self, room_pages: int) -> int:
@@ -98,3 +86,21 @@ class Reuse:
             future[earlier][0].append(stop)
             future[earlier][1].append(user)
         return future
+
+
+def _earlier_sums_above(keys: Counts, weights: Counts) -> Counts:
+    """For each item, the total weight of the items before it that have a greater key.
+
+    It is a stable radix sort from the top bit down. Each such pair is counted at the one bit where
+    the two keys first differ.
+    """
+    sums, order = np.zeros_like(weights), np.arange(len(keys))
+    for bit in reversed(range(int(keys.max(initial=0)).bit_length())):
+        heads = keys[order] >> bit
+        is_set = heads & 1
+        counted = weights[order] * is_set
+        before = counted.cumsum() - counted
+        opens_group = np.diff(heads >> 1, prepend=-1) != 0
+        sums[order] += (before - np.maximum.accumulate(before * opens_group)) * (1 - is_set)
+        order = order[np.argsort(heads, kind="stable")]
+    return sums

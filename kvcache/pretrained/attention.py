@@ -5,7 +5,7 @@ transformers' own.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.nn.attention.bias import causal_lower_right
@@ -90,10 +90,9 @@ class _Flash:
             )[:2]
 
         count, parts, (_, kv_heads, dim) = len(query), self._parts, key.shape
-        output: torch.Tensor
         output, log_sums = kernel(query, (self._query_ends, self._key_ends), count, causal=True)
         if not parts:
-            return output[None]
+            return cast(torch.Tensor, output[None])
         # Every query sees all of the past, so heads that share keys can be more rows of one head.
         group = query.shape[1] // kv_heads
         if self._row_ends is None:
@@ -110,8 +109,8 @@ class _Flash:
         weights = torch.cat([past_sums, log_sums.T.unflatten(1, (kv_heads, group))[None]]).softmax(
             0
         )
-        output = (outputs * weights[..., None]).sum(0).to(output.dtype)
-        return output.view(1, count, -1, dim)
+        merged: torch.Tensor = (outputs * weights[..., None]).sum(0).to(output.dtype)
+        return merged.view(1, count, -1, dim)
 
 
 def _attend(

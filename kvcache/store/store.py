@@ -1,7 +1,7 @@
 """The store: one query path for every policy and every model."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import astuple
 from threading import Lock
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from kvcache.errors import InputError, whole_number
+from kvcache.models.counting import CountingModel
 from kvcache.models.model import Model
 from kvcache.policies.checkpoints import CheckpointPolicy
 from kvcache.policies.paged import PagedPolicy
@@ -74,7 +75,7 @@ class Store:
         if index:
             space = (scope, model.identity)
             # Strictly inside the prompt, so that at least one token is computed.
-            last = length - 1 - (length - 1) % self._stride
+            last = (length - 1) // self._stride * self._stride
             with self._lock:
                 reused, pieces, origin, _ = match = index.lookup(space, key, last)
 
@@ -115,6 +116,24 @@ class Store:
         return states, Info(
             reused, length - reused, rows, evictions, copy_bytes, resident_bytes, log, logits, kv
         )
+
+    def replay(self, model: CountingModel, prompts: Iterable[tuple[str, bytes]]) -> list[int]:
+        """The tokens that each scope and encoded prompt reuses, and nothing else.
+
+        A sweep serves the same prompts many times, so it checks them once and keeps no totals.
+        """
+        index, identity, stride = self._index, model.identity, self._stride
+        if not index:
+            return [0 for _ in prompts]
+        reused_tokens = []
+        with self._lock:
+            for scope, key in prompts:
+                space, last = (scope, identity), (len(key) // TOKEN_BYTES - 1) // stride * stride
+                match = index.lookup(space, key, last)
+                index.commit(space, key, last, match, model, None, self._clock, [])
+                self._clock += 1
+                reused_tokens.append(match[0])
+        return reused_tokens
 
     def instrument(self, timed: Callable[[str, Any], Any]) -> None:
         """Replace the steps of this one store with `timed(phase, step)`."""

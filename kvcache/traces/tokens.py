@@ -25,6 +25,10 @@ def _layout(count: int) -> struct.Struct:
     return struct.Struct(f"{count}q")
 
 
+def pack(ids: Sequence[int]) -> bytes:
+    return _layout(len(ids)).pack(*ids)
+
+
 def encode(tokens: Tokens, vocab: int) -> bytes:
     """Return the prompt as int64 bytes, or raise an error that names the bad token."""
     key = b""

@@ -1,9 +1,12 @@
 """What every source of requests produces."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kvcache.traces.tokens import Tokens
+import numpy as np
+
+from kvcache.traces.tokens import INT64, Tokens
 
 
 class Request(NamedTuple):
@@ -30,6 +33,10 @@ class Trace:
     format: str = "generated"
     notes: tuple[str, ...] = ()  # every choice made in reading it, for the output to state
     blocks: Blocks | None = None
+
+    def encoded(self) -> Iterator[tuple[str, bytes]]:
+        """Each scope and prompt, as the store keys them. Their source has checked them."""
+        return ((scope, np.asarray(tokens, INT64).tobytes()) for scope, tokens in self.requests)
 
     @property
     def lengths(self) -> list[int]:

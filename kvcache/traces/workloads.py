@@ -1,5 +1,7 @@
 """Seeded, made-up traffic. Each generator yields requests for as long as it is asked."""
 
+from __future__ import annotations  # numpy.random loads only when a workload is made
+
 from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import count, cycle

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import numpy as np
 
 from kvcache.traces.readers.source import Record
-from kvcache.traces.tokens import TokenIds, Tokens
+from kvcache.traces.tokens import INT64, TokenIds, Tokens, pack
 
 ONE_SCOPE = "all"
 # Ids from here up stand for those that are negative, wider than 62 bits, or strings.
@@ -69,7 +69,7 @@ class Reader(ABC):
         plain = countOf(map(type, ids), int) == len(ids)
         if ids and not (plain and min(ids) >= 0 and max(ids) < _FIRST_ALIAS):
             ids = [self._alias(record, index, each) for index, each in enumerate(ids)]
-        return np.array([*ids, 0], np.int64)
+        return np.frombuffer(pack([*ids, 0]), INT64)
 
     def _alias(self, record: Record, index: int, block_id: object) -> int:
         if isinstance(block_id, bool) or not isinstance(block_id, (int, str)):
