@@ -3,7 +3,7 @@
 from typing import Any
 
 from kvcache import Decoder
-from kvcache.measure.interleave import time_ratio
+from kvcache.measure import interleave
 
 from .support import measures, module, skip_unless_known
 
@@ -31,17 +31,17 @@ class BreakEven:
     @measures("A hit against recomputation", "ratio")
     def track_hit_vs_none(self, *_: object) -> float:
         """Below 1, the hit wins."""
-        return time_ratio(self.probe.hit_ns, self.probe.none_ns, 0.1)
+        return interleave.time_ratio(self.probe.hit_ns, self.probe.none_ns, 0.1)
 
     @measures("A miss against recomputation", "ratio")
     def track_miss_vs_none(self, *_: object) -> float:
         """What it costs to look, store and evict for a prompt that is not there."""
-        return time_ratio(self.probe.miss_ns, self.probe.none_ns, 0.1)
+        return interleave.time_ratio(self.probe.miss_ns, self.probe.none_ns, 0.1)
 
     @measures("A hit against its bare suffix pass", "ratio")
     def track_hit_vs_bare_suffix(self, *_: object) -> float:
         """The bare pass includes one join with the past. A cache with no overhead scores 1."""
-        return time_ratio(self.probe.hit_ns, self.probe.bare_suffix_ns, 0.1)
+        return interleave.time_ratio(self.probe.hit_ns, self.probe.bare_suffix_ns, 0.1)
 
 
 class ShortestWin:
@@ -59,7 +59,7 @@ class ShortestWin:
         first_win = None
         for prefix in PREFIXES:
             probe = _probe(policy, width, prefix)
-            if time_ratio(probe.hit_ns, probe.none_ns, 0.1) >= 1:
+            if interleave.time_ratio(probe.hit_ns, probe.none_ns, 0.1) >= 1:
                 first_win = None
             elif first_win:
                 return first_win

@@ -3,8 +3,8 @@
 from time import perf_counter_ns
 
 from kvcache import Decoder
+from kvcache.measure import interleave
 from kvcache.measure.experiment import Experiment
-from kvcache.measure.interleave import time_ratio
 from kvcache.traces.named import named_trace
 
 from .support import measures, module, skip_unless_known
@@ -49,4 +49,4 @@ class Rehash:
     @measures("Re-hashing the weights, against recomputation", "ratio")
     def track_rehash_vs_none(self, width: int) -> float:
         """What each 12-token query would pay on top, if identity were not fixed at load."""
-        return time_ratio(self._rehash_ns, self.none.elapsed_ns)
+        return interleave.time_ratio(self._rehash_ns, self.none.elapsed_ns)

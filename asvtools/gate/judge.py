@@ -95,15 +95,16 @@ def check_times(base: Built, head: Built) -> list[Finding]:
     for _ in range(_PROCESS_PAIRS):
         with base.worker() as old, head.worker() as new:
             # The same benchmark code on both sides.
-            known = old.ask("prepare", head.suite)
-            for work in (each for each in new.ask("prepare", head.suite) if each in known):
+            known, still_known = old.ask("prepare", head.suite), new.ask("prepare", head.suite)
+            for work in (each for each in known if each in still_known):
                 turns = []
                 for turn in range(_TURNS):
                     order = (old, new) if turn % 2 else (new, old)
                     elapsed_ns = {worker: worker.ask("time", work) for worker in order}
                     turns.append(elapsed_ns[new] / elapsed_ns[old])
                 ratios[work].append(median(turns))
-    findings = []
+    lost = [work for work in known if work not in still_known]
+    findings = [Finding(True, f"time: {work}", "skipped", "does not run") for work in lost]
     for work, each in ratios.items():
         verdict = judge(each)
         slower = verdict.low > SLOWER_BEYOND

@@ -3,6 +3,7 @@
 Counters take one process here, where asv would start one for each value.
 """
 
+import io
 import json
 import sys
 import traceback
@@ -54,8 +55,7 @@ def count(suite: str, counters: list[str]) -> list[dict[str, Any]]:
     rows = []
     for group in _by_class(suite):
         counting = [each for each in group if each.func.__name__ in counters]
-        if cached := group[0].setup_cache_key:
-            cached = group[0].do_setup_cache()
+        cached = group[0].do_setup_cache()
         for index, params in enumerate(product(*group[0].params)):
             if chosen := counting if index else group:
                 if cached is not None:
@@ -100,6 +100,6 @@ if __name__ == "__main__":
         sys.exit(f"the gate would measure {kvcache.__file__}, not the commit")
     for line in sys.stdin:
         command, *arguments = json.loads(line)
-        with redirect_stdout(sys.stderr):
+        with redirect_stdout(io.StringIO()):  # asv prints a line for each skip
             answer = globals()[command](*arguments)
         print(json.dumps(answer), flush=True)
