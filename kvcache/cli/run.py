@@ -15,7 +15,8 @@ from kvcache.cli.inputs import find_trace, is_generated
 from kvcache.cli.report import report
 from kvcache.cli.terminal import progress, say
 from kvcache.errors import InputError
-from kvcache.measure.protocol import Protocol, Runner, working_set_bytes
+from kvcache.measure.protocol import Protocol, Runner
+from kvcache.measure.working_set import working_set_tokens
 from kvcache.models.decoder import Decoder
 from kvcache.models.model import Model
 from kvcache.policies.registry import DEFAULT_POLICY, describe_policy
@@ -167,9 +168,8 @@ def _default_budgets(arguments: Namespace, traces: Traces, stride: int, model: M
     resized = arguments.model or arguments.dim or arguments.layers
     if not resized and all(name in REFERENCE_TRACES for _, name in traces):
         return _REFERENCE_BUDGETS
-    needed_bytes = max(
-        working_set_bytes(trace.requests, "paged-lru", stride, model.bytes_per_token)
-        for trace in traces.values()
+    needed_bytes = model.bytes_per_token * max(
+        working_set_tokens(trace.requests, "paged-lru", stride) for trace in traces.values()
     )
     ample_bytes = 1 << max(needed_bytes, 8).bit_length()
     return [ample_bytes // 8, ample_bytes]

@@ -14,12 +14,12 @@ from numpy.typing import NDArray
 from kvcache.measure.experiment import Experiment
 from kvcache.measure.loop import serve
 from kvcache.measure.phases import PHASES, phases_ns
+from kvcache.measure.working_set import working_set_tokens
 from kvcache.models.compare import as_array, error_between
-from kvcache.models.counting import CountingModel
 from kvcache.models.model import Model
 from kvcache.store.info import Info
 from kvcache.store.store import Store
-from kvcache.traces.trace import Request, Trace
+from kvcache.traces.trace import Trace
 
 # An archive keeps as many of a request's last states as fit in this, and at least one.
 _KEPT_BYTES = 16 * 1024
@@ -51,14 +51,6 @@ class Measurements:
     traces: list[dict[str, Any]] = field(default_factory=list)
     configurations: list[dict[str, Any]] = field(default_factory=list)
     arrays: dict[str, NDArray[Any]] = field(default_factory=dict)
-
-
-def working_set_bytes(
-    requests: list[Request], policy: str, stride: int, bytes_per_token: int
-) -> int:
-    """What the policy would hold after these requests, with no budget to keep."""
-    unlimited = Experiment(CountingModel(bytes_per_token), requests, policy, sys.maxsize, stride)
-    return unlimited.totals().resident_bytes
 
 
 class Runner:
@@ -146,14 +138,10 @@ class Runner:
         # One pass over a short trace would mostly show noise.
         while sum(sum(each.values()) for each in passes) < _PHASE_PASS_NS:
             passes.append(phases_ns(experiment))
+        tokens = working_set_tokens(experiment.requests, configuration.policy, experiment.stride)
         return {
             **configuration._asdict(),
-            "working_set_bytes": working_set_bytes(
-                experiment.requests,
-                configuration.policy,
-                experiment.stride,
-                experiment.model.bytes_per_token,
-            ),
+            "working_set_bytes": tokens * experiment.model.bytes_per_token,
             "phases_ns": {phase: median(each[phase] for each in passes) for phase in PHASES},
         }
 

@@ -20,10 +20,12 @@ class Verdict:
     def word(self) -> str:
         return "faster" if self.high < 1 else "slower" if self.low > 1 else "no clear difference"
 
+    @property
+    def interval(self) -> str:
+        return "one pair" if math.isinf(self.high) else f"{self.low:.2f} to {self.high:.2f}"
+
     def __str__(self) -> str:
-        if math.isinf(self.high):
-            return f"{self.ratio:.2f} (one pair)"
-        return f"{self.ratio:.2f} ({self.low:.2f} to {self.high:.2f})"
+        return f"{self.ratio:.2f} ({self.interval})"
 
 
 def judge(ratios: Sequence[float]) -> Verdict:

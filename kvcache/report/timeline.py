@@ -75,10 +75,16 @@ def _draw(axes: Axes, trace: dict[str, Any], prompts: list[dict[str, Any]]) -> N
     for kind, points in history.marks.items():
         marker, colour, _ = _MARKS[kind]
         axes.plot(*zip(*points, strict=True), marker, color=colour, markersize=4)
-    names = [f"{label(name[0], 12)} {name[1]}–{len(name) - 2}" for name in history.lanes]
+    names = [
+        f"{label(scope, 12)}, {start}–{len(tokens)}: …{' '.join(map(str, tokens[-2:]))}"
+        for scope, start, *tokens in history.lanes
+    ]
+    margin = 0.6 + len(names) / 30
     names = names if len(names) <= _MOST_NAMED_LANES else []
     axes.set_yticks(range(len(names)), names, fontsize=7)
-    axes.set(xlim=(-0.6, len(records) - 0.4), ylim=(max(len(history.lanes), 1) - 0.4, -0.6))
+    axes.set(
+        xlim=(-0.6, len(records) - 0.4), ylim=(max(len(history.lanes) - 1, 0) + margin, -margin)
+    )
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     hits = sum(record["reused_tokens"] > 0 for record in records)
     axes.set_title(f"{label(trace['policy'], 24)}, {format_size(trace['budget'])}: {hits} hits")

@@ -55,7 +55,7 @@ class Checkpoints:
             allowed_bytes = self._budget_bytes - size_bytes
             if allowed_bytes < 0:
                 log.append(("skip", space[0], now, 0, stop, size_bytes))
-                continue
+                break  # the rest are longer still
             name = (space, key[: stop * TOKEN_BYTES])
             if name in entries:  # another thread stored it during the forward pass
                 continue

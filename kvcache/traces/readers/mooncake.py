@@ -42,7 +42,7 @@ class Mooncake(Reader):
                 record.fail("block_size", f"{size} contradicts the size {self._declared_size}")
             self._declared_size = size
         scope = record.text("scope", ONE_SCOPE)
-        length = record.count("input_length", 1)
+        length = record.count("input_length", 0)
         row = Row(self.timestamp(record), scope, self.block_ids(record), length)
         if fields.get("session_id") is not None:
             self._follow_session(record, row)

@@ -1,0 +1,44 @@
+"""The package as users get it: outside the checkout, with no git and no extras."""
+
+import json
+import subprocess
+import venv
+
+import pytest
+
+from tests.support import Checkout, write_lines
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    home = tmp_path_factory.mktemp("installed")
+    venv.create(home / "venv", with_pip=True)
+    return home, Checkout(home)
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_every_command_works_outside_the_checkout(home, tmp_path, origin):
+    folder, checkout = home
+    programs = folder / "venv/bin"
+    source = f"git+{checkout.root.as_uri()}"
+    if origin == "wheel":
+        checkout.module("pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, ".")
+        [source] = tmp_path.glob("*.whl")
+    checkout.run(programs / "pip", "uninstall", "--yes", "kvcache")
+    checkout.run(programs / "pip", "install", source)
+
+    def kvcache(*arguments):
+        command, only_the_venv = (
+            ["kvcache", *arguments],
+            {"PATH": str(programs), "HOME": str(folder)},
+        )
+        return subprocess.check_output(command, cwd=tmp_path, env=only_the_venv, text=True)
+
+    assert "405 traces" in kvcache("run", "--out", "run")
+    assert "passed" in kvcache("audit", "run")
+    (tmp_path / "run/report.html").unlink()
+    assert "report.html" in kvcache("report", "run")
+    log = write_lines(tmp_path / "log", [{"scope": "a", "tokens": list(range(20))}] * 2)
+    assert "40.00%" in kvcache("replay", log, "--bytes-per-token", "1", "--plot", "curves.svg")
+    commit = json.loads((tmp_path / "run/manifest.json").read_text())["commit"]
+    assert commit == (checkout.first if origin == "git" else None)
