@@ -64,7 +64,7 @@ def _add_run(run: ArgumentParser) -> None:
     add("--traces", type=_list_of(str), help="reference traces, workloads, files or folders")
     add("--policies", type=_list_of(str), help=f"{_POLICIES_HELP}; none always runs")
     add("--repeats", type=_at_least(1), default=5, help="timed rounds (5)")
-    add("--stride", type=_at_least(1), help="tokens between boundaries (4; 16 with --model)")
+    add("--stride", type=_at_least(1), default=4, help="tokens between boundaries (4)")
     add("--threads", type=_at_least(1), help="for matrix products (1; all with --model)")
 
     add = run.add_argument_group("the NumPy decoder").add_argument

@@ -36,13 +36,12 @@ class _Defaults:
     seeds: list[int]
     traces: list[str]
     policies: list[str]
-    stride: int
     workload_requests: int
     threads: int | None
 
 
-_FOR_DECODER = _Defaults([7, 11, 23], list(REFERENCE_TRACES), ["all", "longest"], 4, 150, 1)
-_FOR_PRETRAINED = _Defaults([7], ["agent"], [DEFAULT_POLICY], 16, 16, None)
+_FOR_DECODER = _Defaults([7, 11, 23], list(REFERENCE_TRACES), ["all", "longest"], 150, 1)
+_FOR_PRETRAINED = _Defaults([7], ["agent"], [DEFAULT_POLICY], 16, None)
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ def main(arguments: Namespace) -> int:
             )
     defaults = _FOR_PRETRAINED if arguments.model else _FOR_DECODER
     seeds, names = arguments.seeds or defaults.seeds, arguments.traces or defaults.traces
-    stride = arguments.stride or defaults.stride
+    stride = arguments.stride
     chosen = dict.fromkeys(["none", *(arguments.policies or defaults.policies)])
     policies = {name: describe_policy(name) for name in chosen}
     traces = _load_traces(arguments, seeds, names, defaults.workload_requests)

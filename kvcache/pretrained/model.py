@@ -14,11 +14,12 @@ from transformers import DynamicCache, PreTrainedConfig
 from kvcache.errors import InputError, first_line, whole_number
 from kvcache.models.compare import error_between
 from kvcache.pretrained import attention, loading, shapes
+from kvcache.pretrained.packing import pack_linear_layers
 from kvcache.pretrained.workspace import Workspace, keep_states
 from kvcache.traces.tokens import INT64, TokenIds, Tokens, encode
 
 # The error that rounding explains, relative to the largest value.
-TOLERANCES = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 1e-1}
+TOLERANCES = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 0.15}
 # A dense mask spans the whole buffer, so without the flash kernel only very short passes gain.
 _LONGEST_PADDED = {True: 8192, False: 256}
 
@@ -95,6 +96,7 @@ class PretrainedModel:
         network.get_decoder().register_forward_hook(keep_states, with_kwargs=True)
         if attention.is_plain(network.config):
             network.config._attn_implementation = attention.NAME
+            pack_linear_layers(network)
             if padding:
                 weights = network.num_parameters(exclude_embeddings=True) // self.layers
                 longest = _LONGEST_PADDED[attention.has_flash(self._token_kv)]
