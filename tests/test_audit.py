@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 
+from kvcache.audit.audit import check_results
 from kvcache.cli.main import main
 from tests.support import ROOT
 
@@ -167,3 +168,11 @@ def test_an_older_run_names_its_commit_and_takes_a_checkout(cli, folder, tmp_pat
     archive.save()
     assert "needs commit abc123" in cli("audit", folder, status=1)
     assert "passed" in cli("audit", folder, "--source", tmp_path / "old")
+
+
+def test_an_archive_of_format_1_still_opens(cli, tmp_path):
+    folder = shutil.copytree(ROOT / "tests/archives/format-1", tmp_path / "run")
+    manifest = json.loads((folder / "manifest.json").read_text())
+    assert "8 traces and 96 requests" in next(check_results(folder, manifest))
+    assert list(check_results(folder, manifest))[-1].startswith("96 arrays")
+    assert "paged-fifo" in cli("report", folder)

@@ -1,0 +1,77 @@
+"""The docs' Python blocks, and their `console` blocks, run as they are written."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import ROOT, hub_model
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(language):
+    pattern = rf"(?:<!-- (\S+) -->\n)?```{language}\n(.*?)```"
+    return [
+        pytest.param(code, source, id=page.name)
+        for page in PAGES
+        for source, code in re.findall(pattern, page.read_text(), re.DOTALL)
+    ]
+
+
+@pytest.fixture
+def shell(tmp_path):
+    """Runs a script in a scratch folder that has the examples and the suite."""
+    for name in ("examples", "benchmarks"):
+        shutil.copytree(ROOT / name, tmp_path / name)
+    prelude = f'set -e; kvcache() {{ "{sys.executable}" -m kvcache "$@"; }}\n'
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    env = os.environ | {"PYTHONPATH": str(ROOT), "PATH": path}
+
+    def run(script):
+        command = ["bash", "-c", prelude + script]
+        done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    return run
+
+
+@pytest.mark.parametrize(("code", "source"), blocks("python"))
+def test_python_examples(shell, code, source):
+    if source:
+        assert code == (ROOT / source).read_text()
+    if "PretrainedModel" in code:
+        pytest.importorskip("torch")
+        pytest.importorskip("transformers")
+        hub_model("distilbert/distilgpt2")
+    shell(f"python - <<'END'\n{code}END")
+
+
+@pytest.mark.parametrize(("code", "source"), blocks("console"))
+def test_console_examples(shell, code, source):
+    assert shell(re.sub(r"^\$ ", "", code, flags=re.MULTILINE))
+
+
+def test_the_example_study_runs_a_users_policy_in_asv(shell, tmp_path):
+    shutil.copy(ROOT / "asv.conf.json", tmp_path)
+    printed = shell(
+        "cp examples/wide_study.py examples/cheapest_first.py benchmarks/; export HOME=$PWD;"
+        "git init --quiet; asv machine --yes;"
+        "asv run --python=same --quick --bench wide_study.Wide.track_hits"
+    )
+    assert re.search(r"CheapestFirst +chat +4194304 +7 +149", printed)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
