@@ -111,17 +111,22 @@ def _workloads(runs: list[Run]) -> dict[str, Any] | None:
     return {"run": run, "lines": study_lines(run, "workloads.Workloads")} if run else None
 
 
-def _break_even(runs: list[Run]) -> dict[str, Any] | None:
+def break_even(runs: list[Run]) -> dict[str, Any] | None:
     name = "break_even.BreakEven.track_hit_vs_none"
     run = _newest(runs, name)
     if not run:
         return None
-    curves = _curves(run, name, "prefix", "policy", "width")
-    labelled = {f"{policy}, width {width}": points for (policy, width), points in curves.items()}
+    curves = _curves(run, name, "prefix", "width")
+    labelled = {f"hit, width {width}": points for (width,), points in curves.items()}
+    # Misses cost the most at the narrowest width, so that one stands for them all.
+    misses = _curves(run, name.replace("hit", "miss"), "prefix", "width")
+    labelled |= {f"miss, width {key[0]}": misses[key] for key in sorted(misses)[:1]}
     return {
         "run": run,
         "link": graph_link(name, "prefix"),
-        "plot": plots.break_even_curves(labelled, "One hit on the NumPy decoder"),
+        "plot": plots.break_even_curves(
+            labelled, "One request with a 32-token suffix: paged-lru on the NumPy decoder"
+        ),
         "wins": run.grouped("break_even.ShortestWin.track_shortest_prefix", "policy", "width"),
     }
 
@@ -179,7 +184,7 @@ def findings_page(runs: list[Run], benchmarks: Any) -> bytes:
         Path(__file__).with_name("findings.html"),
         grid=_grid(runs),
         workloads=_workloads(runs),
-        break_even=_break_even(runs),
+        break_even=break_even(runs),
         first_token=_first_token(runs, benchmarks),
         hit_rates=_hit_rates(runs),
         environments=_environments(runs),

@@ -16,14 +16,17 @@ class Findings(OutputPublisher):  # type: ignore[misc]  # asv has no type annota
 
     @classmethod
     def publish(cls, conf: Any, repo: Any, benchmarks: Any, graphs: Any, revisions: Any) -> None:
-        from asvtools.findings import findings_page
+        from asvtools.findings import break_even, findings_page
         from asvtools.results import load_runs
+        from kvcache.report.plots import render
 
         site = Path(conf.html_dir)
         # Commits of one second have the same date, so asv's revision numbers give the order.
         runs = [run for run in load_runs(conf) if run.commit in revisions]
         runs.sort(key=lambda run: (revisions[run.commit], run.machine, run.environment))
         (site / "findings.html").write_bytes(findings_page(runs, benchmarks))
+        if section := break_even(runs):  # the README's plot is a copy of this
+            (site / "break-even.png").write_bytes(render(section["plot"], "png"))
         index = (site / "index.html").read_text("utf-8")
         link = '<li><a href="findings.html"><b>Findings</b></a></li>\n'
         (site / "index.html").write_text(index.replace(_FIRST_LINK, link + _FIRST_LINK), "utf-8")

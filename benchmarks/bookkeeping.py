@@ -3,6 +3,8 @@
 import tracemalloc
 from collections.abc import Iterator
 from itertools import count, islice
+from statistics import fmean
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +12,19 @@ import kvcache
 from kvcache.measure.loop import serve
 from kvcache.traces.trace import Request
 
-from .support import PAGED_POLICIES, measures, module, skip_unless_known, titled
+from .support import (
+    PAGED_POLICIES,
+    TRACE_FILES,
+    measures,
+    module,
+    read_listed,
+    skip_unless_known,
+    titled,
+)
+
+
+def _mean_us(store: kvcache.Store, model: Any, requests: Iterator[Request]) -> float:
+    return fmean(elapsed_ns for _, _, elapsed_ns in serve(store, model, requests)) / 1000
 
 
 class _FullStore:
@@ -30,9 +44,10 @@ class _FullStore:
 
     @measures("Bookkeeping for one request", "µs")
     def track_request_time(self, *_: object) -> float:
-        """The mean over 4,000 requests to a full store: check, look up, admit and evict."""
-        served = serve(self.store, self.model, islice(self.requests, 4000))
-        return sum(elapsed_ns for _, _, elapsed_ns in served) / 4000 / 1000
+        """The mean for a full store: check, look up, admit and evict."""
+        # At least a store's worth, so that rare garbage collections count at their true share.
+        count = max(4000, self.store.totals().requests)
+        return _mean_us(self.store, self.model, islice(self.requests, count))
 
 
 @titled("Long prompts")
@@ -63,6 +78,30 @@ class ManyLeaves(_FullStore):
         self.fill(policy, 16 * leaves, _distinct_pages())
 
 
+class BlocksAsTokens:
+    params = (["paged-lru", "adaptive"], TRACE_FILES, [2**19, 2**21, 2**23, 2**25])
+    param_names = ("policy", "trace", "capacity_tokens")
+    version = "1"
+    timeout = 300
+
+    def setup(self, policy: str, trace: str, capacity_tokens: int) -> None:
+        skip_unless_known(policy)
+        self.trace = read_listed(trace)
+        if not self.trace.blocks:
+            raise NotImplementedError("not a trace of blocks")
+
+    @measures("Trace files as tokens: Bookkeeping for one request", "µs")
+    def track_request_time(self, policy: str, trace: str, capacity_tokens: int) -> float:
+        """The mean over a whole trace, from an empty store: int64 tokens, in pages of 16."""
+        offsets = np.arange(size := self.trace.blocks.size_tokens)
+        requests = (
+            Request(scope, np.add.outer(ids % 2**32 * size, offsets).ravel()[: max(length, 1)])
+            for (scope, ids), length in zip(self.trace.requests, self.trace.lengths, strict=True)
+        )
+        model = module("models.counting").CountingModel(bytes_per_token=1)
+        return _mean_us(kvcache.Store(capacity_tokens, policy, stride=16), model, requests)
+
+
 class Memory:
     params = (["all", "longest", *PAGED_POLICIES], [2**22, 2**25])
     param_names = ("policy", "budget")
@@ -73,6 +112,7 @@ class Memory:
         chat = module("traces.workloads").chat(np.random.default_rng(7))
         self.requests = list(islice(chat, 600))
         self.model = kvcache.Decoder(dim=64)
+        self.model.full([0] * 1024)  # its position table grows now, and is not the store's
 
     def _traced_bytes(self, policy: str, budget: int) -> tuple[int, int]:
         tracemalloc.start()

@@ -1,26 +1,21 @@
 """Hit rate against budget, counted with no arrays."""
 
-import os
-from pathlib import Path
 from typing import Any
 
 from kvcache.traces.named import named_trace
 
-from .support import PAGED_POLICIES, measures, module, skip_unless_known, titled
+from .support import (
+    PAGED_POLICIES,
+    TRACE_FILES,
+    measures,
+    module,
+    read_listed,
+    skip_unless_known,
+    titled,
+)
 
 _LLAMA_8B_BYTES_PER_TOKEN = 131_072
 _POLICIES = [*PAGED_POLICIES, "optimal"]
-
-
-def _listed_traces() -> dict[str, str]:
-    """KVCACHE_TRACES, by file name: a whole path would tie the results to one machine."""
-    paths = list(filter(None, os.environ.get("KVCACHE_TRACES", "").split(os.pathsep)))
-    names = [Path(path).name for path in paths]
-    if len(set(names)) < len(names):
-        raise ValueError(f"KVCACHE_TRACES lists two paths with the same last part: {paths}")
-    # asv runs each benchmark in a scratch folder, so a relative path starts at the checkout.
-    root = Path(__file__).resolve().parent.parent
-    return {name: str(root / path) for name, path in zip(names, paths, strict=True)}
 
 
 class _Counted:
@@ -63,13 +58,10 @@ class Generated(_Counted):
 class Files(_Counted):
     params = (
         _POLICIES,
-        list(_listed_traces()) or ["(KVCACHE_TRACES is not set)"],
+        TRACE_FILES,
         [16, 64, 128, 256, 1024],
     )
     param_names = ("policy", "trace", "budget_gib")
 
     def setup(self, policy: str, trace: str, budget_gib: int) -> None:
-        if trace not in _listed_traces():
-            raise NotImplementedError(trace)
-        requests = module("traces.read").read_trace([_listed_traces()[trace]])
-        self.count(policy, requests, budget_gib * 2**30)
+        self.count(policy, read_listed(trace), budget_gib * 2**30)

@@ -48,6 +48,26 @@ def module(name: str) -> Any:
     return importlib.import_module(f"kvcache.{name}")
 
 
+def _listed_traces() -> dict[str, str]:
+    """KVCACHE_TRACES, by file name: a whole path would tie the results to one machine."""
+    paths = list(filter(None, os.environ.get("KVCACHE_TRACES", "").split(os.pathsep)))
+    names = [Path(path).name for path in paths]
+    if len(set(names)) < len(names):
+        raise ValueError(f"KVCACHE_TRACES lists two paths with the same last part: {paths}")
+    # asv runs each benchmark in a scratch folder, so a relative path starts at the checkout.
+    root = Path(__file__).resolve().parent.parent
+    return {name: str(root / path) for name, path in zip(names, paths, strict=True)}
+
+
+TRACE_FILES = list(_listed_traces()) or ["(KVCACHE_TRACES is not set)"]
+
+
+def read_listed(name: str) -> Any:
+    if name not in _listed_traces():
+        raise NotImplementedError(name)
+    return module("traces.read").read_trace([_listed_traces()[name]])
+
+
 def measures(title: str, unit: str | None = None) -> Callable[[Method], Method]:
     """Give a benchmark its name on the site, and a tracked value its unit."""
 
