@@ -96,7 +96,17 @@ def _curves(curves: Curves, tick: Callable[[float], str], levels: Mapping[str, f
     axes = figure.subplots()
     for (name, points), colour, marker in zip(curves.items(), cycle(COLOURS), cycle(_MARKERS)):
         xs, ys = zip(*sorted(points), strict=True)
-        axes.plot(xs, ys, marker=marker, markersize=4, color=colour, label=label(name))
+        # Earlier curves are wider, so that one which a later one covers still shows.
+        width = 1 + 1.6 * (1 - len(axes.lines) / len(curves)) ** 2
+        axes.plot(
+            xs,
+            ys,
+            marker=marker,
+            fillstyle="none",
+            linewidth=width,
+            color=colour,
+            label=label(name),
+        )
     for name, level in levels.items():
         axes.axhline(level, color="black", linewidth=1, linestyle="--", label=name)
     axes.set_xscale("log", base=2)
