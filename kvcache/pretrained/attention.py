@@ -45,10 +45,25 @@ def has_flash(storage: torch.Tensor) -> bool:
 def exact(query: Any, key: Any, value: Any, scale: float | None) -> torch.Tensor:
     """The keys end where the queries do."""
     queries, keys = query.shape[2], key.shape[2]
+    if query.is_cpu and queries < keys:
+        return _past_and_suffix_on_cpu(query, key, value, scale).transpose(1, 2)
     mask = None if queries in (1, keys) else causal_lower_right(queries, keys)
     return scaled_dot_product_attention(
         query, key, value, mask, is_causal=queries == keys, scale=scale, enable_gqa=True
     ).transpose(1, 2)
+
+
+def _past_and_suffix_on_cpu(query: Any, key: Any, value: Any, scale: float | None) -> torch.Tensor:
+    """A CPU would need a dense mask for both at once, and would not skip what it hides."""
+    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+    _, kv_heads, keys, dim = key.shape
+    reused, group = keys - query.shape[2], query.shape[1] // kv_heads
+    rows = query.reshape(1, kv_heads, -1, dim)
+    past, past_sums = kernel(rows, key[:, :, :reused], value[:, :, :reused], scale=scale)
+    own_kv = (each[:, :, reused:].repeat_interleave(group, 1) for each in (key, value))
+    own, own_sums = kernel(query, *own_kv, is_causal=True, scale=scale)
+    past_share = (past_sums.reshape(own_sums.shape) - own_sums).sigmoid().to(own.dtype)
+    return torch.lerp(own, past.reshape(own.shape), past_share[..., None])
 
 
 def padded(slots: torch.Tensor, storage: torch.Tensor, past_parts: int) -> Attention:
