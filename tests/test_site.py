@@ -47,7 +47,7 @@ def site(clone, tmp_path_factory):
     subprocess.run(install.split(), cwd=folder, check=True)
 
     def local(match):
-        name = match[2].rpartition("/")[2]
+        name = match[2].rpartition("/")[2].replace("-3.3.1", "")
         found = next(
             path
             for each in (name, name.replace(".min", ""))
@@ -79,6 +79,7 @@ def test_the_index_leads_to_the_findings_and_on_to_a_graph_across_commits(page, 
     curves = page.evaluate("$('#main-graph').data('plot').getData().map(c => [c.label, c.data])")
     assert max(sum(value is not None for _, value in points) for _, points in curves) >= 5
     page.goto(f"{site}/index.html#/regressions")
+    page.wait_for_selector("#regressions-display")
     page.wait_for_load_state("networkidle")
 
 

@@ -13,7 +13,11 @@ jobs:
     runs-on: ubuntu-latest
     strategy:
       matrix:
-        python: ["3.11", "3.13"]
+        include:
+          - python: "3.11"
+            command: .ci/run
+          - python: "3.13"
+            command: make test
     steps:
       - uses: actions/checkout@v5
         with:
@@ -21,7 +25,7 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: ${{ matrix.python }}
-      - run: .ci/run
+      - run: ${{ matrix.command }}
 
   gate:
     if: github.event_name == 'pull_request'
