@@ -22,8 +22,10 @@ def print_table(
         )
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
-    # A figure cut short would mislead, so the table keeps its width on a narrow terminal.
-    Console(width=10_000).print(table)
+    # A figure cut short would mislead, so on a narrow terminal only the gaps shrink.
+    console = Console(width=10_000)
+    table.collapse_padding = console.measure(table).maximum > Console().width
+    console.print(table)
 
 
 def say(*lines: str) -> None:
