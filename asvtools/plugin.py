@@ -1,8 +1,10 @@
 """Adds the findings page to `asv publish`. Every asv command loads this, so it imports little."""
 
+from itertools import product
 from pathlib import Path
 from typing import Any
 
+from asv.graph import Graph
 from asv.publishing import OutputPublisher
 
 _FIRST_LINK = '<li id="nav-li-" '
@@ -27,6 +29,17 @@ class Findings(OutputPublisher):  # type: ignore[misc]  # asv has no type annota
         (site / "findings.html").write_bytes(findings_page(runs, benchmarks))
         if section := break_even(runs):  # the README's plot is a copy of this
             (site / "break-even.png").write_bytes(render(section["plot"], "png"))
+        _fill_missing_graphs(site, benchmarks, graphs)
         index = (site / "index.html").read_text("utf-8")
         link = '<li><a href="findings.html"><b>Findings</b></a></li>\n'
         (site / "index.html").write_text(index.replace(_FIRST_LINK, link + _FIRST_LINK), "utf-8")
+
+
+def _fill_missing_graphs(site: Path, benchmarks: Any, graphs: Any) -> None:
+    """asv's pages fetch a graph for every environment, also one that never ran the benchmark."""
+    environments = {str(graph.params): graph.params for _, graph in graphs}
+    for name, params in product(benchmarks, environments.values()):
+        path = site / f"{Graph(name, params).path}.json"
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text("[]")

@@ -69,6 +69,9 @@ def site(clone, tmp_path_factory):
 def test_the_index_leads_to_the_findings_and_on_to_a_graph_across_commits(page, site):
     page.goto(f"{site}/index.html")
     page.wait_for_selector("#summarygrid-display .benchmark-container")
+    for _ in range(8):  # thumbnails load as they come into view
+        page.mouse.wheel(0, 600)
+        page.wait_for_timeout(200)
     page.click("text=Findings")
     assert "configurations, slower in" in page.inner_text(".lead")
     assert page.locator("#environments thead th").count() >= 3
@@ -78,6 +81,8 @@ def test_the_index_leads_to_the_findings_and_on_to_a_graph_across_commits(page, 
     page.wait_for_load_state("networkidle")
     curves = page.evaluate("$('#main-graph').data('plot').getData().map(c => [c.label, c.data])")
     assert max(sum(value is not None for _, value in points) for _, points in curves) >= 5
+    page.goto(f"{site}/index.html#first_token.SmolLm2Cpu.track_first_token")
+    page.wait_for_timeout(1000)
     page.goto(f"{site}/index.html#/regressions")
     page.wait_for_selector("#regressions-display")
     page.wait_for_load_state("networkidle")
