@@ -9,22 +9,20 @@ from typing import Any
 import numpy as np
 
 import kvcache
-from kvcache.measure.loop import serve
-from kvcache.traces.trace import Request
 
+from . import adapter
 from .support import (
     PAGED_POLICIES,
     TRACE_FILES,
     measures,
-    module,
     read_listed,
     skip_unless_known,
     titled,
 )
 
 
-def _mean_us(store: kvcache.Store, model: Any, requests: Iterator[Request]) -> float:
-    return fmean(elapsed_ns for _, _, elapsed_ns in serve(store, model, requests)) / 1000
+def _mean_us(store: kvcache.Store, model: Any, requests: Iterator[Any]) -> float:
+    return fmean(elapsed_ns for _, elapsed_ns in adapter.serve(store, model, requests)) / 1000
 
 
 class _FullStore:
@@ -33,12 +31,12 @@ class _FullStore:
     version = "1"
     timeout = 300
 
-    def fill(self, policy: str, tokens: int, requests: Iterator[Request]) -> None:
+    def fill(self, policy: str, tokens: int, requests: Iterator[Any]) -> None:
         skip_unless_known(policy)
-        self.model = module("models.counting").CountingModel(bytes_per_token=1)
+        self.model = adapter.counting_model()
         self.store = kvcache.Store(tokens, policy, stride=16)
         self.requests = requests
-        for _, info, _ in serve(self.store, self.model, requests):
+        for info, _ in adapter.serve(self.store, self.model, requests):
             if info.resident_bytes > tokens - 16 or info.evictions:
                 break
 
@@ -58,13 +56,15 @@ class LongPrompts(_FullStore):
     param_names = ("policy", "capacity_tokens")
 
     def setup(self, policy: str, capacity_tokens: int) -> None:
-        chat = module("traces.workloads").chat(np.random.default_rng(7))
-        stretched = (Request(scope, np.repeat(tokens, 64)) for scope, tokens in chat)
+        chat = adapter.endless_chat()
+        make = adapter.request_maker()
+        stretched = (make(each.scope, np.repeat(each.tokens, 64)) for each in chat)
         self.fill(policy, capacity_tokens, stretched)
 
 
-def _distinct_pages() -> Iterator[Request]:
-    return (Request("a", np.full(17, serial)) for serial in count())
+def _distinct_pages() -> Iterator[Any]:
+    make = adapter.request_maker()
+    return (make("a", np.full(17, serial)) for serial in count())
 
 
 @titled("Many leaves")
@@ -87,18 +87,13 @@ class BlocksAsTokens:
     def setup(self, policy: str, trace: str, capacity_tokens: int) -> None:
         skip_unless_known(policy)
         self.trace = read_listed(trace)
-        if not self.trace.blocks:
-            raise NotImplementedError("not a trace of blocks")
+        adapter.blocks_as_tokens(self.trace)  # skips any other kind of trace
 
     @measures("Trace files as tokens: Bookkeeping for one request", "µs")
     def track_request_time(self, policy: str, trace: str, capacity_tokens: int) -> float:
         """The mean over a whole trace, from an empty store: int64 tokens, in pages of 16."""
-        offsets = np.arange(size := self.trace.blocks.size_tokens)
-        requests = (
-            Request(scope, np.add.outer(ids % 2**32 * size, offsets).ravel()[: max(length, 1)])
-            for (scope, ids), length in zip(self.trace.requests, self.trace.lengths, strict=True)
-        )
-        model = module("models.counting").CountingModel(bytes_per_token=1)
+        requests = adapter.blocks_as_tokens(self.trace)
+        model = adapter.counting_model()
         return _mean_us(kvcache.Store(capacity_tokens, policy, stride=16), model, requests)
 
 
@@ -109,7 +104,7 @@ class Memory:
 
     def setup(self, policy: str, budget: int) -> None:
         skip_unless_known(policy)
-        chat = module("traces.workloads").chat(np.random.default_rng(7))
+        chat = adapter.endless_chat()
         self.requests = list(islice(chat, 600))
         self.model = kvcache.Decoder(dim=64)
         self.model.full([0] * 1024)  # its position table grows now, and is not the store's
@@ -117,7 +112,7 @@ class Memory:
     def _traced_bytes(self, policy: str, budget: int) -> tuple[int, int]:
         tracemalloc.start()
         store = kvcache.Store(budget, policy, stride=16)
-        for _ in serve(store, self.model, self.requests):
+        for _ in adapter.serve(store, self.model, self.requests):
             pass
         held_bytes, peak_bytes = tracemalloc.get_traced_memory()
         tracemalloc.stop()

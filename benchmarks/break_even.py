@@ -3,9 +3,9 @@
 from typing import Any
 
 from kvcache import Decoder
-from kvcache.measure import interleave
 
-from .support import measures, module, skip_unless_known
+from . import adapter
+from .support import measures, skip_unless_known
 
 WIDTHS = [16, 32, 64, 128, 256, 512]
 PREFIXES = [8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096]
@@ -13,10 +13,7 @@ PREFIXES = [8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096]
 
 def _probe(policy: str, width: int, prefix: int) -> Any:
     skip_unless_known(policy)
-    model = Decoder(dim=width)
-    probe = module("measure.probe").PrefixProbe(model, policy, prefix, 32, stride=4)
-    probe.check(model.tolerance)
-    return probe
+    return adapter.prefix_probe(Decoder(dim=width), policy, prefix, stride=4)
 
 
 class BreakEven:
@@ -31,17 +28,17 @@ class BreakEven:
     @measures("A hit against recomputation", "ratio")
     def track_hit_vs_none(self, *_: object) -> float:
         """Below 1, the hit wins."""
-        return interleave.time_ratio(self.probe.hit_ns, self.probe.none_ns, 0.1)
+        return adapter.ratio_in_turns(self.probe.hit_ns, self.probe.none_ns, 0.1)
 
     @measures("A miss against recomputation", "ratio")
     def track_miss_vs_none(self, *_: object) -> float:
         """What it costs to look, store and evict for a prompt that is not there."""
-        return interleave.time_ratio(self.probe.miss_ns, self.probe.none_ns, 0.1)
+        return adapter.ratio_in_turns(self.probe.miss_ns, self.probe.none_ns, 0.1)
 
     @measures("A hit against its bare suffix pass", "ratio")
     def track_hit_vs_bare_suffix(self, *_: object) -> float:
         """The bare pass includes one join with the past. A cache with no overhead scores 1."""
-        return interleave.time_ratio(self.probe.hit_ns, self.probe.bare_suffix_ns, 0.1)
+        return adapter.ratio_in_turns(self.probe.hit_ns, self.probe.bare_suffix_ns, 0.1)
 
 
 class ShortestWin:
@@ -59,7 +56,7 @@ class ShortestWin:
         first_win = None
         for prefix in PREFIXES:
             probe = _probe(policy, width, prefix)
-            if interleave.time_ratio(probe.hit_ns, probe.none_ns, 0.1) >= 1:
+            if adapter.ratio_in_turns(probe.hit_ns, probe.none_ns, 0.1) >= 1:
                 first_win = None
             elif first_win:
                 return first_win

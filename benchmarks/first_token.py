@@ -15,7 +15,8 @@ from statistics import median
 from time import monotonic
 from typing import Any
 
-from .support import measures, module, titled
+from . import adapter
+from .support import measures, titled
 
 _SHAPES = Path(__file__).parent / "shapes"
 _POLICIES = ["paged-lru", "adaptive"]
@@ -33,11 +34,10 @@ Samples = dict[tuple[str, int], list[int]]  # nanoseconds, by method and prefix
 def _timers(model: Any, prefix: int) -> dict[str, Any]:
     timers: dict[str, Any] = {}
     for policy in _POLICIES:
-        probe = module("measure.probe").PrefixProbe(model, policy, prefix, 32, stride=16)
-        probe.check(model.tolerance)
+        probe = adapter.prefix_probe(model, policy, prefix, stride=16)
         timers |= {f"{policy} hit": probe.hit_ns, f"{policy} miss": probe.miss_ns}
     tokens = probe.prompt(prefix)
-    recipe = module("pretrained.recipe").Recipe(model, tokens[:prefix])
+    recipe = adapter.recipe(model, tokens[:prefix])
     return timers | {
         "none": probe.none_ns,
         "recipe": partial(recipe.elapsed_ns, tokens[prefix:]),
@@ -57,7 +57,7 @@ class _FirstToken:
             return {}
         if device == "cuda" and not import_module("torch").cuda.is_available():
             return {}
-        model = module("pretrained.model").PretrainedModel(source, device, dtype)
+        model = adapter.pretrained_model(source, device, dtype)
         samples: Samples = {}
         for prefix in self.params[1]:
             timers, rounds = _timers(model, prefix), 0

@@ -1,45 +1,46 @@
 """The work that `make check` times. Each kind leans on one part, so a slowdown there stands out."""
 
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
 from kvcache import Decoder
-from kvcache.measure.experiment import Experiment
-from kvcache.traces.named import named_trace
-from kvcache.traces.trace import Request
 
-from .support import measures, module, skip_unless_known
+from . import adapter
+from .support import measures, skip_unless_known
 
 
-def _forward(policy: str, dim: int, length: int, requests: int) -> Experiment:
+def _request(tokens: Any) -> Any:
+    return adapter.request_maker()("a", tokens)
+
+
+def _forward(policy: str, dim: int, length: int, requests: int) -> Any:
     tokens = np.random.default_rng(7).integers(0, 32, length)
-    return Experiment(Decoder(dim=dim), [Request("a", tokens)] * requests, policy, 2**30, 4)
+    return adapter.experiment(Decoder(dim=dim), [_request(tokens)] * requests, policy, 2**30, 4)
 
 
-def _counted(policy: str, requests: list[Request], budget_tokens: int) -> Experiment:
+def _counted(policy: str, requests: list[Any], budget_tokens: int) -> Any:
     skip_unless_known(policy)
-    return Experiment(
-        module("models.counting").CountingModel(1), requests, policy, budget_tokens, 4
-    )
+    return adapter.experiment(adapter.counting_model(), requests, policy, budget_tokens, 4)
 
 
-def _deep_branch() -> list[Request]:
+def _deep_branch() -> list[Any]:
     """A context that grows a page at a time, and is then asked for again and again."""
     tokens = np.arange(401)
-    return [Request("a", tokens[: min(end, 401)]) for end in range(5, 1200, 4)]
+    return [_request(tokens[: min(end, 401)]) for end in range(5, 1200, 4)]
 
 
-def _chat() -> list[Request]:
-    return list(islice(module("traces.workloads").chat(np.random.default_rng(7)), 400))
+def _chat() -> list[Any]:
+    return list(islice(adapter.endless_chat(), 400))
 
 
 _WORK = {
     "forward, short": lambda: _forward("none", 16, 12, 200),
     "forward, long": lambda: _forward("none", 64, 512, 2),
     "hits": lambda: _forward("longest", 16, 12, 200),
-    "thrashing": lambda: Experiment(
-        Decoder(), named_trace("three-scopes").requests * 16, "all", 8192, 4
+    "thrashing": lambda: adapter.experiment(
+        Decoder(), adapter.named_trace("three-scopes").requests * 16, "all", 8192, 4
     ),
     "lookup, checkpoints": lambda: _counted("longest", _chat(), 2**20),
     "lookup, pages": lambda: _counted("paged-lru", _deep_branch(), 2**20),

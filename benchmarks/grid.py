@@ -3,9 +3,8 @@
 from functools import cache
 
 from kvcache import Decoder
-from kvcache.measure.experiment import Experiment
-from kvcache.traces.named import TRACE_NAMES, named_trace
 
+from . import adapter
 from .support import PAGED_POLICIES, measures, skip_unless_known, titled
 
 
@@ -27,11 +26,9 @@ class Grid:
 
     def setup(self, policy: str, trace: str, budget: int, seed: int) -> None:
         skip_unless_known(policy)
-        if trace not in TRACE_NAMES:
-            raise NotImplementedError(f"this commit has no trace {trace!r}")
         model = Decoder(seed, self.dim, self.layers, self.vocab)
-        requests = named_trace(trace, seed).requests
-        self.experiment = Experiment(model, requests, policy, budget, self.stride)
+        requests = adapter.named_trace(trace, seed).requests
+        self.experiment = adapter.experiment(model, requests, policy, budget, self.stride)
         self.max_error = self.experiment.checked_error(self.tolerance)
         self.totals = cache(self.experiment.totals)
 
@@ -43,39 +40,39 @@ class Grid:
     @measures("Time against recomputation", "ratio")
     def track_time_vs_none(self, *_: object) -> float:
         """This policy and `none`, timed in turn in one process. Below 1, the cache wins."""
-        return self.experiment.ratio_to_none()
+        return float(self.experiment.ratio_to_none())
 
     @measures("Rows projected", "rows")
     def track_projected_rows(self, *_: object) -> int:
         """Rows of Q, K and V computed. This is work, not time."""
-        return self.totals().projected_rows
+        return int(self.totals().projected_rows)
 
     @measures("Hits (more is better)", "requests")
     def track_hits(self, *_: object) -> int:
         """Requests that reused at least one token."""
-        return self.totals().hits
+        return int(self.totals().hits)
 
     @measures("Misses", "requests")
     def track_misses(self, *_: object) -> int:
         """Requests that reused nothing."""
-        return self.totals().misses
+        return int(self.totals().misses)
 
     @measures("Evictions", "entries")
     def track_evictions(self, *_: object) -> int:
         """Checkpoints or pages evicted."""
-        return self.totals().evictions
+        return int(self.totals().evictions)
 
     @measures("Bytes copied", "bytes")
     def track_copy_bytes(self, *_: object) -> int:
         """Copied out on hits, plus copied in on admissions."""
-        return self.totals().copy_bytes
+        return int(self.totals().copy_bytes)
 
     @measures("Bytes held", "bytes")
     def track_resident_bytes(self, *_: object) -> int:
         """Array bytes in the store after the last request."""
-        return self.totals().resident_bytes
+        return int(self.totals().resident_bytes)
 
     @measures("Largest error", "difference")
     def track_max_error(self, *_: object) -> float:
         """Against full recomputation. Above the tolerance, every benchmark here fails."""
-        return self.max_error
+        return float(self.max_error)

@@ -2,13 +2,11 @@
 
 from typing import Any
 
-from kvcache.traces.named import named_trace
-
+from . import adapter
 from .support import (
     PAGED_POLICIES,
     TRACE_FILES,
     measures,
-    module,
     read_listed,
     skip_unless_known,
     titled,
@@ -23,21 +21,21 @@ class _Counted:
     timeout = 600
 
     def count(self, policy: str, trace: Any, budget_bytes: int) -> None:
-        replay = module("measure.replay").Replay(trace, _LLAMA_8B_BYTES_PER_TOKEN, warmup=0.5)
         if policy != "optimal":
             skip_unless_known(policy)
-        [self.hit_tokens] = replay.hit_tokens([(policy, budget_bytes)]).values()
-        self.reuse = replay.reuse
+        self.hit_tokens, self.total_tokens = adapter.hit_and_total_tokens(
+            trace, policy, _LLAMA_8B_BYTES_PER_TOKEN, budget_bytes
+        )
 
     @measures("Token hit rate (more is better)", "share")
     def track_hit_rate(self, *_: object) -> float:
         """Over the second half of the requests, at Llama 8B's bytes a token. Work, not time."""
-        return float(self.hit_tokens / self.reuse.total_tokens)
+        return float(self.hit_tokens / self.total_tokens)
 
     @measures("Tokens recomputed", "tokens")
     def track_computed_tokens(self, *_: object) -> int:
         """The tokens that were not hit, over the second half of the requests."""
-        return int(self.reuse.total_tokens - self.hit_tokens)
+        return int(self.total_tokens - self.hit_tokens)
 
 
 @titled("Generated traces")
@@ -50,8 +48,7 @@ class Generated(_Counted):
     param_names = ("policy", "trace", "budget_mib")
 
     def setup(self, policy: str, trace: str, budget_mib: int) -> None:
-        module("measure.replay")
-        self.count(policy, named_trace(trace, count=2000), budget_mib * 2**20)
+        self.count(policy, adapter.named_trace(trace, count=2000), budget_mib * 2**20)
 
 
 @titled("Trace files")

@@ -3,11 +3,9 @@
 from time import perf_counter_ns
 
 from kvcache import Decoder
-from kvcache.measure import interleave
-from kvcache.measure.experiment import Experiment
-from kvcache.traces.named import named_trace
 
-from .support import measures, module, skip_unless_known
+from . import adapter
+from .support import measures, skip_unless_known
 
 
 class Phases:
@@ -21,8 +19,10 @@ class Phases:
 
     def setup(self, policy: str, trace: str, phase: str) -> None:
         skip_unless_known(policy)
-        self.phases_ns = module("measure.phases").phases_ns
-        self.experiment = Experiment(Decoder(), named_trace(trace).requests, policy, 8192, 4)
+        self.phases_ns = adapter.phase_timer()
+        self.experiment = adapter.experiment(
+            Decoder(), adapter.named_trace(trace).requests, policy, 8192, 4
+        )
         self.experiment.checked_error(1e-12)
 
     @measures("Time in one phase", "µs")
@@ -39,7 +39,9 @@ class Rehash:
 
     def setup(self, width: int) -> None:
         self.model = Decoder(dim=width)
-        self.none = Experiment(self.model, named_trace("hot-prefix").requests[:1], "none", 0, 4)
+        self.none = adapter.experiment(
+            self.model, adapter.named_trace("hot-prefix").requests[:1], "none", 0, 4
+        )
 
     def _rehash_ns(self) -> int:
         started_ns = perf_counter_ns()
@@ -49,4 +51,4 @@ class Rehash:
     @measures("Re-hashing the weights, against recomputation", "ratio")
     def track_rehash_vs_none(self, width: int) -> float:
         """What each 12-token query would pay on top, if identity were not fixed at load."""
-        return interleave.time_ratio(self._rehash_ns, self.none.elapsed_ns)
+        return adapter.ratio_in_turns(self._rehash_ns, self.none.elapsed_ns)

@@ -1,6 +1,5 @@
 """Guards, skips and labels that the benchmark modules share."""
 
-import importlib
 import os
 import re
 from collections.abc import Callable
@@ -11,6 +10,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 import kvcache
+
+from .adapter import module as module  # for studies of your own
+from .adapter import read_trace
 
 Method = TypeVar("Method", bound=Callable[..., object])
 Study = TypeVar("Study", bound=type)
@@ -41,13 +43,6 @@ def skip_unless_known(policy: str) -> None:
         raise NotImplementedError(f"this commit has no policy {policy!r}")
 
 
-def module(name: str) -> Any:
-    """Import a module of kvcache. Skip if this commit lacks it; fail if it is there but broken."""
-    if not Path(kvcache.__file__).parent.joinpath(*name.split(".")).with_suffix(".py").exists():
-        raise NotImplementedError(f"this commit has no kvcache.{name}")
-    return importlib.import_module(f"kvcache.{name}")
-
-
 def _listed_traces() -> dict[str, str]:
     """KVCACHE_TRACES, by file name: a whole path would tie the results to one machine."""
     paths = list(filter(None, os.environ.get("KVCACHE_TRACES", "").split(os.pathsep)))
@@ -65,7 +60,7 @@ TRACE_FILES = list(_listed_traces()) or ["(KVCACHE_TRACES is not set)"]
 def read_listed(name: str) -> Any:
     if name not in _listed_traces():
         raise NotImplementedError(name)
-    return module("traces.read").read_trace([_listed_traces()[name]])
+    return read_trace(_listed_traces()[name])
 
 
 def measures(title: str, unit: str | None = None) -> Callable[[Method], Method]:

@@ -17,4 +17,4 @@ class Workloads(grid.Grid):
     @measures("Tokens recomputed", "tokens")
     def track_computed_tokens(self, *_: object) -> int:
         """Prompt tokens that the cache did not have."""
-        return self.totals().computed_tokens
+        return int(self.totals().computed_tokens)

@@ -1,0 +1,115 @@
+"""The suite's only way into kvcache's internals, which differ between the commits that it runs on.
+
+Each function skips its benchmark on a commit that lacks the feature. "Released" below means the
+layout of version 0.1, in which a request was a pair and a block trace had one extra id a prompt.
+"""
+
+import importlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import kvcache
+
+
+def has_module(name: str) -> bool:
+    return Path(kvcache.__file__).parent.joinpath(*name.split(".")).with_suffix(".py").exists()
+
+
+def module(name: str) -> Any:
+    """Import a module of kvcache. Skip if this commit lacks it; fail if it is there but broken."""
+    if not has_module(name):
+        raise NotImplementedError(f"this commit has no kvcache.{name}")
+    return importlib.import_module(f"kvcache.{name}")
+
+
+def request_maker() -> Callable[[str, Any], Any]:
+    """What makes a request from a scope and tokens."""
+    maker: Callable[[str, Any], Any] = module("traces.trace").Request
+    return maker
+
+
+def named_trace(name: str, seed: int = 7, **size: int) -> Any:
+    named = module("traces.named")
+    if name not in named.TRACE_NAMES:
+        raise NotImplementedError(f"this commit has no trace {name!r}")
+    return named.named_trace(name, seed, **size)
+
+
+def endless_chat() -> Iterator[Any]:
+    requests: Iterator[Any] = module("traces.workloads").chat(np.random.default_rng(7))
+    return requests
+
+
+def read_trace(path: str) -> Any:
+    return module("traces.read").read_trace([path])
+
+
+def blocks_as_tokens(trace: Any) -> Iterator[Any]:
+    """A block trace's requests, with a different int64 token for each position of each block."""
+    released = hasattr(trace, "blocks")
+    size = trace.blocks and trace.blocks.size_tokens if released else trace.block_size
+    if not size:
+        raise NotImplementedError("not a trace of blocks")
+    make, offsets = request_maker(), np.arange(size)
+
+    def spell(request: Any, length: int) -> Any:
+        ids = np.asarray(request.tokens, np.int64)
+        # The id 0 stands for the tokens past the listed blocks.
+        ids = ids if released else np.append(ids, 0)
+        tokens = np.add.outer(ids % 2**32 * size, offsets).ravel()[: max(length, 1)]
+        return make(request.scope, tokens)
+
+    return map(spell, trace.requests, trace.lengths)
+
+
+def counting_model() -> Any:
+    """One byte a token, and no arrays."""
+    return module("models.counting").CountingModel(1)
+
+
+def experiment(model: Any, requests: list[Any], policy: str, budget: int, stride: int) -> Any:
+    return module("measure.experiment").Experiment(model, requests, policy, budget, stride)
+
+
+def serve(store: Any, model: Any, requests: Any) -> Iterator[tuple[Any, int]]:
+    """Each request's info, and the nanoseconds that it took."""
+    for _, info, elapsed_ns in module("measure.loop").serve(store, model, requests):
+        yield info, elapsed_ns
+
+
+def ratio_in_turns(
+    measured: Callable[[], float], baseline: Callable[[], float], duration_s: float = 0.03
+) -> float:
+    return float(module("measure.interleave").time_ratio(measured, baseline, duration_s))
+
+
+def prefix_probe(model: Any, policy: str, prefix_tokens: int, stride: int) -> Any:
+    """A probe with a 32-token suffix, whose hits have been checked against recomputation."""
+    probe = module("measure.probe").PrefixProbe(model, policy, prefix_tokens, 32, stride=stride)
+    probe.check(model.tolerance)
+    return probe
+
+
+def phase_timer() -> Callable[[Any], dict[str, int]]:
+    """What gives an experiment's nanoseconds in each phase."""
+    timer: Callable[[Any], dict[str, int]] = module("measure.phases").phases_ns
+    return timer
+
+
+def pretrained_model(source: str, device: str, dtype: str) -> Any:
+    return module("pretrained.model").PretrainedModel(source, device, dtype)
+
+
+def recipe(model: Any, prefix: Any) -> Any:
+    return module("pretrained.recipe").Recipe(model, prefix)
+
+
+def hit_and_total_tokens(
+    trace: Any, policy: str, bytes_per_token: int, budget_bytes: int
+) -> tuple[int, int]:
+    """Over the second half of the requests, prompts only, with the policy really running."""
+    replay = module("measure.replay").Replay(trace, bytes_per_token, warmup=0.5)
+    return replay.simulate(policy, budget_bytes), replay.reuse.total_tokens
