@@ -13,6 +13,7 @@ setup(
         "huggingface_hub>=0.30",
         "jinja2>=3.1",
         "matplotlib>=3.9",
+        "msgspec>=0.19",
         "rich>=13",
         "threadpoolctl>=3.5",
     ],

@@ -9,9 +9,9 @@ from typing import Any
 from urllib.parse import quote, urlencode
 
 from asvtools.results import Run
-from kvcache.measure.verdict import Verdict, judge
 from kvcache.report import html, plots
 from kvcache.report.summary import headline
+from kvcache.stats import Verdict, judge
 
 _GRID = "grid.Grid"
 _AXES = ("trace", "budget", "policy")

@@ -117,8 +117,8 @@ def test_its_history_is_bounded(monkeypatch, budget_tokens):
     held_bytes = []
     tracemalloc.start()
     for _ in range(8):
-        for scope, tokens in requests:
-            store.query(scope, model, tokens)
+        for request in requests:
+            store.query(request.scope, model, request.tokens)
         gc.collect()
         held_bytes.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()

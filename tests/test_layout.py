@@ -6,7 +6,7 @@ from tests.support import ROOT
 
 # Data flows down this list, so a folder imports only from its own line and those above.
 LAYERS = [
-    {"errors", "files", "text"},
+    {"errors", "files", "units", "tokens", "stats"},
     {"traces"},
     {"models"},
     {"store", "policies", "pretrained"},

@@ -95,7 +95,7 @@ def test_a_bad_policy_reference_is_named(reference, message):
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_workloads_are_seeded_and_share_as_they_say(name):
     def prompts(seed):
-        return [(scope, tokens.tolist()) for scope, tokens in named_trace(name, seed).requests]
+        return [(each.scope, each.tokens.tolist()) for each in named_trace(name, seed).requests]
 
     assert prompts(1) == prompts(1) != prompts(2)
     store = Store(AMPLE_BYTES, "paged-lru")

@@ -17,7 +17,7 @@ CLEAN = "".join(f"{json.dumps(row)}\n" for row in ROWS)
 
 
 def listed(trace):
-    return [(scope, list(tokens)) for scope, tokens in trace.requests], trace.blocks
+    return [(each.scope, list(each.tokens)) for each in trace.requests], trace.block_size
 
 
 def conversation(requests, id_scope="local"):
@@ -46,7 +46,7 @@ def test_a_file_as_people_save_it_reads_the_same(tmp_path, content):
     (tmp_path / "saved").write_bytes(content)
     clean = read_trace([write_lines(tmp_path / "clean", ROWS)])
     assert listed(read_trace([str(tmp_path / "saved")])) == listed(clean)
-    assert (clean.format, clean.blocks.size_tokens, clean.lengths) == (
+    assert (clean.format, clean.block_size, clean.lengths) == (
         "Mooncake",
         512,
         [1100, 1024],
@@ -63,19 +63,19 @@ def test_standard_input_may_be_gzipped():
 def test_time_sorts_stably(tmp_path):
     rows = [block_row([n, n], 1024, timestamp=time) for n, time in enumerate([2, 1, 2, 1])]
     trace = read_trace([write_lines(tmp_path / "t", rows)])
-    assert [tokens[0] for _, tokens in trace.requests] == [1, 3, 0, 2]
+    assert [each.tokens[0] for each in trace.requests] == [1, 3, 0, 2]
 
 
 def test_string_negative_and_wide_ids_stay_apart(tmp_path):
     ids = ["7", 7, -1, 2**64 - 1, 2**62, 2**63 - 1, "7", 2**64 - 1]
     trace = read_trace([write_lines(tmp_path / "t", [block_row([each], 9) for each in ids])], 16)
-    read = [tokens[0] for _, tokens in trace.requests]
+    read = [each.tokens[0] for each in trace.requests]
     assert [read.index(each) for each in read] == [ids.index(each) for each in ids]
 
 
 def test_bailian_has_blocks_of_16(tmp_path):
     trace = read_trace([write_lines(tmp_path / "t", [block_row([5], 9, parent_chat_id=-1)])])
-    assert (trace.format, trace.blocks.size_tokens) == ("Qwen-Bailian", 16)
+    assert (trace.format, trace.block_size) == ("Qwen-Bailian", 16)
 
 
 @pytest.mark.parametrize(("id_scope", "scopes"), [("local", 3), ("global", 2)])
@@ -85,8 +85,8 @@ def test_tester_files_interleave_and_keep_their_ids_apart(tmp_path, id_scope, sc
     write_lines(tmp_path / "b.JSON", [conversation([turn(12, [1, 2])], id_scope)])
     (tmp_path / "LICENSE").write_text("words")
     trace = read_trace([str(tmp_path)])
-    assert [list(tokens[:-1]) for _, tokens in trace.requests] == [[1], [1, 2], [3]]
-    assert len({scope for scope, _ in trace.requests}) == scopes
+    assert [list(each.tokens) for each in trace.requests] == [[1], [1, 2], [3]]
+    assert len({each.scope for each in trace.requests}) == scopes
     assert "LICENSE" in " ".join(trace.notes)
 
 
@@ -94,7 +94,7 @@ def test_tester_files_interleave_and_keep_their_ids_apart(tmp_path, id_scope, sc
 def test_files_share_ids_only_if_they_follow_each_other(tmp_path, later_start, scopes):
     later = [{**row, "timestamp": row["timestamp"] + later_start} for row in ROWS]
     trace = read_trace([write_lines(tmp_path / "a", ROWS), write_lines(tmp_path / "b", later)])
-    assert len({scope for scope, _ in trace.requests}) == scopes
+    assert len({each.scope for each in trace.requests}) == scopes
 
 
 def test_sessions_of_whole_prompts_are_read(tmp_path):

@@ -13,7 +13,7 @@ from kvcache.measure.experiment import Experiment
 from kvcache.measure.replay import Replay
 from kvcache.traces.named import named_trace
 from kvcache.traces.read import read_trace
-from kvcache.traces.trace import Blocks, Request, Trace
+from kvcache.traces.trace import Request, Trace
 from tests.support import ROOT, shared, traces, write_lines
 
 LLAMA_8B_BYTES = 131072
@@ -21,8 +21,8 @@ LLAMA_8B_BYTES = 131072
 
 def block_trace(prompts):
     """Blocks of 8 tokens; the last holds 5."""
-    requests = [Request(scope, [*ids, 0]) for scope, ids in prompts]
-    return Trace("test", requests, blocks=Blocks(8, [8 * len(ids) - 3 for _, ids in prompts]))
+    requests = [Request(scope, ids, 8 * len(ids) - 3) for scope, ids in prompts]
+    return Trace("test", requests, block_size=8)
 
 
 @given(traces, st.booleans(), st.integers(1, 4), st.sampled_from([0, 0.5]))

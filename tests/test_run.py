@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from kvcache import POLICIES, Decoder
-from kvcache.measure.verdict import judge
-from kvcache.text import format_size, parse_size
+from kvcache.stats import judge
+from kvcache.units import format_size, parse_size
 from tests.expected import GRID
 from tests.support import ROOT, kvcache_process, write_lines
 

@@ -104,7 +104,7 @@ def test_threads_share_a_store(model, caching_policy):
     requests = named_trace("chat", count=60).requests
 
     def work(worker):
-        for index, (_, tokens) in enumerate(requests):
+        for index, tokens in enumerate(request.tokens for request in requests):
             states, info = store.query("ab"[worker % 2], model, tokens)
             assert_served_right(model, tokens, states, info)
             assert info.resident_bytes <= store.budget

@@ -25,7 +25,7 @@ def read(stock, tmp_path):
 
     def read(rows, model=stock.name_or_path):
         trace = read_trace([write_lines(tmp_path / "t", rows)], None, lambda: ChatTokenizer(model))
-        return [(scope, stock.decode(tokens)) for scope, tokens in trace.requests]
+        return [(each.scope, stock.decode(each.tokens)) for each in trace.requests]
 
     return read
 

@@ -7,7 +7,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from asvtools.gate.commits import Built
-from kvcache.measure.verdict import judge
+from kvcache.stats import judge
 
 # +1 where more is better. The error has no direction: above its tolerance a benchmark breaks.
 COUNTERS = {

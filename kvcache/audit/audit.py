@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import asdict
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -90,7 +91,7 @@ def _checked_prompts(
         expected = {declared["sha256"]}
         if name in REFERENCE_TRACES and not declared["notes"]:  # a note says it was shortened
             requests = reference_trace(name).requests
-            expected.add(archive.prompts_digest([request._asdict() for request in requests]))
+            expected.add(archive.prompts_digest([asdict(request) for request in requests]))
         require(
             expected == {digest} and len(each["requests"]) == declared["requests"],
             f"the requests of {name!r} are not those of the protocol",

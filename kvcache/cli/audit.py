@@ -1,11 +1,17 @@
 """`kvcache audit`."""
 
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
 
 from kvcache.archive.format import PACKAGE, DamagedArchiveError
 from kvcache.audit.audit import NOT_PROVED, audit
 from kvcache.cli.terminal import say
 from kvcache.errors import InputError
+
+
+def add_flags(audit: ArgumentParser) -> None:
+    audit.add_argument("folder", type=Path, metavar="DIR")
+    audit.add_argument("--source", type=Path, help="a checkout of the commit that made the run")
 
 
 def main(arguments: Namespace) -> int:

@@ -3,17 +3,39 @@
 import os
 import signal
 import sys
+from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from importlib import import_module
 
-from kvcache.cli.arguments import build_parser
 from kvcache.errors import InputError
-from kvcache.text import printable
+from kvcache.units import printable
+
+# Each has a module of its name, with `add_flags` and `main`.
+_COMMANDS = {
+    "run": "time policies against recomputation, with evidence",
+    "audit": "check a run independently",
+    "report": "write a run's report.html",
+    "replay": "hit rate against budget, for a request log",
+}
+
+
+def _parse(argv: Sequence[str]) -> Namespace:
+    parser = ArgumentParser(
+        prog="kvcache",
+        description="Does a prefix KV cache make LLM requests wait less?",
+        epilog="Lists are comma-separated. Sizes are bytes, or take a unit, as in 16KiB.",
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, summary in _COMMANDS.items():
+        flags = commands.add_parser(name, help=summary)
+        if name in argv[:1]:  # importing the others would only slow the start
+            import_module(f"kvcache.cli.{name}").add_flags(flags)
+    return parser.parse_args(argv)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """0 for success, 1 for a failed check, 2 for bad input."""
-    arguments = build_parser().parse_args(argv)
+    arguments = _parse(sys.argv[1:] if argv is None else argv)
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     # Unwind on a polite kill too, so that partial files are removed.

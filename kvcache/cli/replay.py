@@ -4,22 +4,43 @@ import csv
 import gc
 import json
 import sys
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
+from kvcache.cli.flags import POLICIES_HELP, at_least, list_of, size_bytes
 from kvcache.cli.inputs import find_trace
 from kvcache.cli.terminal import print_table, progress, say
 from kvcache.errors import InputError
 from kvcache.files import write_whole
 from kvcache.measure.replay import OPTIMAL, Replay
-from kvcache.models.sizing import KvSize, kv_size
+from kvcache.models.sizing import KV_DTYPE_BYTES, KvSize, kv_size
 from kvcache.policies.paged import PagedPolicy
 from kvcache.policies.registry import POLICIES, find_policy
-from kvcache.text import format_size, printable
+from kvcache.units import format_size, printable
 
 _GOAL_SHARE = 0.9
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def add_flags(replay: ArgumentParser) -> None:
+    add = replay.add_argument
+    add("traces", nargs="+", metavar="TRACE", help="files, folders, - or a workload's name")
+    add("--bytes-per-token", type=size_bytes, metavar="N", help="KV bytes for one token")
+    add("--model", help="a Hugging Face name, a folder or a config.json: its size and tokenizer")
+    add("--kv-dtype", choices=list(KV_DTYPE_BYTES), help="with --model (the config's)")
+    add("--budgets", type=list_of(size_bytes), help="(powers of two, up to the working set)")
+    add("--policies", type=list_of(str), help=f"{POLICIES_HELP} (the paged ones, and optimal)")
+    add("--block-size", type=at_least(1), help="tokens in a block, if the file does not tell")
+    add("--stride", type=at_least(1), help="tokens in a page, for traces of tokens or text (16)")
+    add("--warmup", type=float, default=0.0, help="the share of requests not counted (0)")
+    add("--requests", type=at_least(1), help="the first N; for a workload, how many (2000)")
+    add("--seed", type=at_least(0), default=7, help="for a workload (7)")
+    add("--jobs", type=at_least(1), help="processes for a long sweep (all cores)")
+    add("--plot", type=Path, metavar="FILE", help="also draw the curves: .png, .svg or .pdf")
+    add = replay.add_mutually_exclusive_group().add_argument
+    add("--json", action="store_true", help="print JSON")
+    add("--csv", action="store_true", help="print CSV")
 
 
 def main(arguments: Namespace) -> int:
@@ -74,7 +95,7 @@ def _load(arguments: Namespace, bytes_per_token: int) -> Replay:
     try:
         with progress("Reading", 2) as advance:
             trace = find_trace(arguments.traces, arguments, arguments.seed, default_count=2000)
-            if trace.blocks and arguments.stride:
+            if trace.block_size and arguments.stride:
                 raise InputError("--stride is for tokens or text: here a page is one block")
             advance()
             return Replay(trace, bytes_per_token, arguments.stride or 16, arguments.warmup)

@@ -1,6 +1,6 @@
 """`kvcache report`, which is also how `kvcache run` ends."""
 
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from itertools import groupby
 from pathlib import Path
 
@@ -8,7 +8,7 @@ from kvcache.archive.format import REPORT
 from kvcache.cli.terminal import print_table, say
 from kvcache.report.run_page import write_report
 from kvcache.report.summary import Row, headline
-from kvcache.text import format_size, format_time
+from kvcache.units import format_size, format_time
 
 _HEADINGS = ("budget", "policy", "error", "held", "hits", "rows saved", "time", "× none", "verdict")
 
@@ -34,6 +34,10 @@ def report(folder: Path) -> int:
         print_table(_HEADINGS, map(_cells, group), text_columns={1, 8})
     say("", headline([row.word for row in rows if row.policy != "none"]), f"See {folder / REPORT}")
     return int(any(row.wrong for row in rows))
+
+
+def add_flags(report: ArgumentParser) -> None:
+    report.add_argument("folder", type=Path, metavar="DIR")
 
 
 def main(arguments: Namespace) -> int:

@@ -1,8 +1,9 @@
 """`kvcache run`."""
 
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from threadpoolctl import threadpool_limits
 from kvcache.archive.format import prompts_digest
 from kvcache.archive.provenance import provenance
 from kvcache.archive.write import require_new, staged, write_archive
+from kvcache.cli.flags import POLICIES_HELP, at_least, list_of, size_bytes
 from kvcache.cli.inputs import find_trace, is_generated
 from kvcache.cli.report import report
 from kvcache.cli.terminal import progress, say
@@ -20,9 +22,9 @@ from kvcache.measure.working_set import working_set_tokens
 from kvcache.models.decoder import Decoder
 from kvcache.models.model import Model
 from kvcache.policies.registry import DEFAULT_POLICY, describe_policy
+from kvcache.tokens import encode
 from kvcache.traces.reference import REFERENCE_TRACES
 from kvcache.traces.shorten import as_prompts
-from kvcache.traces.tokens import encode
 from kvcache.traces.trace import Trace
 
 Traces = dict[tuple[int, str], Trace]  # by seed and name
@@ -50,6 +52,35 @@ class _Subject:
     tolerance: float
     max_tokens: int | None
     description: dict[str, Any]  # what the audit and the report need to know
+
+
+def add_flags(run: ArgumentParser) -> None:
+    run.description = "With no other flag than --out, this runs the reference experiment."
+    add = run.add_argument
+    add("--out", type=Path, required=True, metavar="DIR", help="a new folder for the results")
+    add("--seeds", type=list_of(at_least(0)), help="for weights and workloads (7,11,23)")
+    add("--budgets", type=list_of(size_bytes), help="(8KiB,12KiB,16KiB, or from the working set)")
+    add("--traces", type=list_of(str), help="reference traces, workloads, files or folders")
+    add("--policies", type=list_of(str), help=f"{POLICIES_HELP}; none always runs")
+    add("--repeats", type=at_least(1), default=5, help="timed rounds (5)")
+    add("--stride", type=at_least(1), default=4, help="tokens between boundaries (4)")
+    add("--threads", type=at_least(1), help="for matrix products (1; all with --model)")
+
+    add = run.add_argument_group("the NumPy decoder").add_argument
+    add("--dim", type=at_least(1), help="its width (16)")
+    add("--layers", type=at_least(1), help="its depth (2)")
+    add("--vocab", type=at_least(1), help="its vocabulary (32, or what the traces need)")
+
+    add = run.add_argument_group("a pretrained model, with kvcache[pretrained]").add_argument
+    add("--model", help="a Hugging Face name, a folder, or a config.json for random weights")
+    add("--device", help="cpu or cuda (cpu)")
+    add("--dtype", choices=["float32", "float16", "bfloat16"], help="(float32; bfloat16 on cuda)")
+
+    add = run.add_argument_group("reading and shortening a trace").add_argument
+    add("--requests", type=at_least(1), help="the first N; for a workload, how many to make")
+    add("--max-tokens", type=at_least(1), help="cut each prompt to this length")
+    add("--block-size", type=at_least(1), help="tokens in a block, if the file does not tell")
+    add("--tokens-per-block", type=at_least(4), help="shrink each block to this many tokens")
 
 
 def main(arguments: Namespace) -> int:
@@ -115,7 +146,7 @@ def _load_traces(arguments: Namespace, seeds: list[int], names: list[str], count
 
 def _decoder(arguments: Namespace, traces: Traces) -> _Subject:
     dim, layers = arguments.dim or 16, arguments.layers or 2
-    largest = max(np.max(tokens) for each in traces.values() for _, tokens in each.requests)
+    largest = max(np.max(each.tokens) for trace in traces.values() for each in trace.requests)
     vocab = arguments.vocab or max(32, int(largest) + 1)
     if (vocab + 3 * layers * dim) * dim > _MAX_DECODER_WEIGHTS:
         raise InputError(
@@ -150,7 +181,8 @@ def _pretrained(arguments: Namespace, traces: Traces) -> _Subject:
 
 def _check_prompts(traces: Traces, vocab: int, max_tokens: int | None) -> None:
     for (_, name), trace in traces.items():
-        for number, (_, tokens) in enumerate(trace.requests, 1):
+        for number, request in enumerate(trace.requests, 1):
+            tokens = request.tokens
             try:
                 encode(tokens, vocab)
             except InputError as error:
@@ -179,8 +211,8 @@ def _list_prompts(traces: Traces) -> tuple[list[dict[str, Any]], list[dict[str, 
     prompts, summaries = [], []
     for (seed, name), trace in traces.items():
         requests = [
-            {"scope": scope, "tokens": np.asarray(tokens).tolist()}
-            for scope, tokens in trace.requests
+            {"scope": request.scope, "tokens": np.asarray(request.tokens).tolist()}
+            for request in trace.requests
         ]
         prompts.append({"seed": seed, "trace": name, "requests": requests})
         summaries.append(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from time import monotonic
 
-from kvcache.text import printable
+from kvcache.units import printable
 
 
 def print_table(

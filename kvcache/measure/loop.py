@@ -15,7 +15,8 @@ def serve(
 ) -> Iterator[tuple[Any, Info, int]]:
     """Yield each request's states, its info, and the nanoseconds that `store.query` took."""
     query, wait = store.query, model.wait
-    for scope, tokens in requests:
+    for request in requests:
+        scope, tokens = request.scope, request.tokens
         started_ns = perf_counter_ns()
         states, info = query(scope, model, tokens)
         wait()

@@ -10,7 +10,7 @@ from kvcache.models.compare import error_between
 from kvcache.models.model import Model
 from kvcache.store.info import Info
 from kvcache.store.store import Store
-from kvcache.traces.tokens import TokenIds
+from kvcache.tokens import TokenIds
 from kvcache.traces.trace import Request
 from kvcache.traces.workloads import VOCAB, serial_tokens
 

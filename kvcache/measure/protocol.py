@@ -124,8 +124,8 @@ class Runner:
         name = (configuration.seed, configuration.trace, index)
         if name in self._remembered:
             return self._remembered[name]
-        scope, tokens = experiment.requests[index]
-        states, info = Store(0, "none").query(scope, experiment.model, tokens)
+        request = experiment.requests[index]
+        states, info = Store(0, "none").query(request.scope, experiment.model, request.tokens)
         outputs = as_array(states), None if info.logits is None else as_array(info.logits)
         self._remembered_bytes += sum(each.nbytes for each in outputs if each is not None)
         if self._remembered_bytes <= _REMEMBERED_BYTES:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from kvcache.errors import InputError
-from kvcache.measure.reuse import Reuse
+from kvcache.measure.reuse import Reuse, encoded
 from kvcache.models.counting import CountingModel
 from kvcache.policies.optimal import Optimal
 from kvcache.store.store import Store
@@ -31,7 +31,7 @@ class Replay:
             raise InputError(f"warmup must be at least 0 and below 1, not {warmup}")
         self.trace = trace
         self.warmup_requests = int(len(trace.requests) * warmup)
-        self.reuse = Reuse(trace, 1 if trace.blocks else stride, self.warmup_requests)
+        self.reuse = Reuse(trace, 1 if trace.block_size else stride, self.warmup_requests)
         if not self.reuse.total_tokens:
             raise InputError(f"{trace.name} has no tokens to count")
         self.page_bytes = self.reuse.page_tokens * CountingModel(bytes_per_token).bytes_per_token
@@ -50,7 +50,7 @@ class Replay:
         store = Store(budget_bytes, kind, reuse.stride)
         model = CountingModel(self.page_bytes // reuse.stride)
         scale = reuse.page_tokens // reuse.stride
-        reused = np.array(store.replay(model, self.trace.encoded()))
+        reused = np.array(store.replay(model, encoded(self.trace)))
         return int(np.minimum(reused * scale, self.trace.lengths)[self.warmup_requests :].sum())
 
     def _known(self, policy: str, budget_bytes: int) -> int | None:

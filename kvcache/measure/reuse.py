@@ -5,6 +5,7 @@ The ceiling, the LRU curve at every budget and the future that `optimal` sees al
 
 import sys
 from bisect import bisect_left
+from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
@@ -18,12 +19,19 @@ from kvcache.traces.trace import Trace
 Counts = NDArray[np.int64]
 
 
+def encoded(trace: Trace) -> Iterator[tuple[str, bytes]]:
+    """Boundaries lie strictly inside a prompt, so one more id lets a store keep every block."""
+    extra = bytes(8 if trace.block_size else 0)
+    for request in trace.requests:
+        yield request.scope, np.asarray(request.tokens, np.int64).tobytes() + extra
+
+
 class Reuse:
     """A *link* says that a request used pages `start` to `stop`, last used by an earlier one."""
 
     def __init__(self, trace: Trace, stride: int, warmup_requests: int) -> None:
         self.stride = stride
-        self.page_tokens = trace.blocks.size_tokens if trace.blocks else stride
+        self.page_tokens = trace.block_size or stride
         links: list[tuple[int, int, int, int]] = []
 
         class Recorder(PagedPolicy):
@@ -34,11 +42,11 @@ class Reuse:
                 """Nothing is ever evicted, so nothing needs a rank."""
 
         unlimited = Store(sys.maxsize, Recorder, stride)
-        unlimited.replay(CountingModel(1), trace.encoded())
+        unlimited.replay(CountingModel(1), encoded(trace))
         self.working_set_pages = unlimited.resident_bytes // stride
         self._user, self._earlier, start, stop = np.array(links, np.int64).reshape(-1, 4).T
         self._start, self._pages = start // stride, (stop - start) // stride
-        self._stored = np.array([(len(tokens) - 1) // stride for _, tokens in trace.requests])
+        self._stored = np.array([(len(key) // 8 - 1) // stride for _, key in encoded(trace)])
         lengths = np.array(trace.lengths)
         self.total_tokens = int(lengths[warmup_requests:].sum())
         # A partial last block takes a whole page, but counts its true tokens.

@@ -20,7 +20,8 @@ def _checkpoint_tokens(requests: list[Request], policy: CheckpointPolicy, stride
     """An unlimited store would keep a key for each checkpoint, quadratic in a prompt's length."""
     numbers: dict[tuple[object, ...], int] = {}
     held: dict[object, int] = {}
-    for scope, tokens in requests:
+    for request in requests:
+        scope, tokens = request.scope, request.tokens
         last = (len(tokens) - 1) // stride * stride
         prefixes: list[object] = [scope]
         for start in range(0, last, stride):

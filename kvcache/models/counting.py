@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from kvcache.errors import whole_number
-from kvcache.traces.tokens import TokenIds, Tokens, encode
+from kvcache.tokens import TokenIds, Tokens, encode
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from kvcache.errors import InputError, whole_number
-from kvcache.traces.tokens import INT64, TokenIds, Tokens, encode
+from kvcache.tokens import INT64, TokenIds, Tokens, encode
 
 Floats: TypeAlias = NDArray[np.float64]
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from kvcache.traces.tokens import TokenIds, Tokens
+from kvcache.tokens import TokenIds, Tokens
 
 
 class Model(Protocol):

@@ -4,7 +4,7 @@ from heapq import heapify, heappop, heappush
 from itertools import count
 from typing import Any, NamedTuple
 
-from kvcache.traces.tokens import TOKEN_BYTES
+from kvcache.tokens import TOKEN_BYTES
 
 _tickets = count(1)  # shared, because a run may move between queues
 

@@ -16,7 +16,7 @@ from kvcache.models.compare import error_between
 from kvcache.pretrained import attention, loading, shapes
 from kvcache.pretrained.packing import pack_linear_layers
 from kvcache.pretrained.workspace import Workspace, keep_states
-from kvcache.traces.tokens import INT64, TokenIds, Tokens, encode
+from kvcache.tokens import INT64, TokenIds, Tokens, encode
 
 # The error that rounding explains, relative to the largest value.
 TOLERANCES = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 0.15}

@@ -8,7 +8,7 @@ from transformers import DynamicCache
 
 from kvcache.pretrained.loading import cache_keyword
 from kvcache.pretrained.model import PretrainedModel
-from kvcache.traces.tokens import TokenIds
+from kvcache.tokens import TokenIds
 
 
 class Recipe:

@@ -11,7 +11,7 @@ from transformers.cache_utils import Cache, DynamicLayer
 
 from kvcache.pretrained import attention, shapes
 from kvcache.pretrained.loading import cache_keyword
-from kvcache.traces.tokens import TokenIds
+from kvcache.tokens import TokenIds
 
 Outputs = tuple[torch.Tensor, torch.Tensor]  # states (tokens, width) and logits (vocab,)
 

@@ -7,7 +7,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from matplotlib.figure import Figure
 
 from kvcache.report.plots import render
-from kvcache.text import format_size, format_time, printable
+from kvcache.units import format_size, format_time, printable
 
 TEMPLATES = Path(__file__).parent / "templates"
 

@@ -7,7 +7,7 @@ from kvcache.archive import format as archive
 from kvcache.files import write_whole
 from kvcache.report import html, plots, timeline
 from kvcache.report.summary import Row, headline, summarise
-from kvcache.text import format_size
+from kvcache.units import format_size
 
 
 def write_report(folder: Path) -> list[Row]:

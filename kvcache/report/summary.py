@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from kvcache.measure.verdict import Verdict, judge
+from kvcache.stats import Verdict, judge
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from kvcache.report.plots import COLOURS, label, styled
-from kvcache.text import format_size
+from kvcache.units import format_size
 
 SHOWN_REQUESTS = 48
 _MOST_NAMED_LANES = 8

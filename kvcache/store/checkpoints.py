@@ -7,7 +7,7 @@ from kvcache.models.model import Model
 from kvcache.policies.checkpoints import CheckpointPolicy
 from kvcache.store.index import NO_MATCH, Match, Space
 from kvcache.store.info import Log
-from kvcache.traces.tokens import TOKEN_BYTES
+from kvcache.tokens import TOKEN_BYTES
 
 
 class Checkpoints:

@@ -8,7 +8,7 @@ from kvcache.policies.paged import PagedPolicy, Query, Run
 from kvcache.store.index import Match, Space
 from kvcache.store.info import Log
 from kvcache.store.pieces import Pieces, cut_pieces
-from kvcache.traces.tokens import TOKEN_BYTES, equal_pages
+from kvcache.tokens import TOKEN_BYTES, equal_pages
 
 
 class PageTree:

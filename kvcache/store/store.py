@@ -18,7 +18,7 @@ from kvcache.store.checkpoints import Checkpoints
 from kvcache.store.index import Index
 from kvcache.store.info import Info, Log, Totals
 from kvcache.store.pages import PageTree
-from kvcache.traces.tokens import INT64, TOKEN_BYTES, Tokens, encode
+from kvcache.tokens import INT64, TOKEN_BYTES, Tokens, encode
 
 
 class Store:

@@ -11,7 +11,7 @@ from kvcache.traces.readers.source import Record, Source
 from kvcache.traces.readers.tester import KvCacheTester
 from kvcache.traces.readers.text import OpenAi, PromptLines, ShareGpt
 from kvcache.traces.readers.token_lines import TokenLines
-from kvcache.traces.trace import Blocks, Request, Trace
+from kvcache.traces.trace import Request, Trace
 
 # The first field that a file's first record has decides its format.
 _READERS: dict[str, type[Reader]] = {
@@ -62,10 +62,10 @@ def read_trace(
         notes.append("Requests were sorted by time; ties keep their order.")
     return Trace(
         ", ".join(paths),
-        [Request(row.scope, row.tokens) for row in rows],
+        [Request(row.scope, row.tokens[:-1] if size else row.tokens, row.length) for row in rows],
         reader.format,
         (*reader.notes, *notes),
-        Blocks(size, [row.length for row in rows]) if size else None,
+        size,
     )
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from kvcache.errors import InputError
-from kvcache.traces.tokens import TokenIds
+from kvcache.tokens import TokenIds
 from kvcache.traces.trace import Request, Trace
 from kvcache.traces.workloads import serial_tokens
 
@@ -15,19 +15,17 @@ MAX_RUN_TOKENS = 4_000_000
 def first_requests(trace: Trace, count: int | None) -> Trace:
     if count is None or count >= len(trace.requests):
         return trace
-    blocks = trace.blocks and replace(trace.blocks, true_lengths=trace.blocks.true_lengths[:count])
     notes = (
         *trace.notes,
         f"Only the first {count:,} of {len(trace.requests):,} requests are used.",
     )
-    return replace(trace, requests=trace.requests[:count], blocks=blocks, notes=notes)
+    return replace(trace, requests=trace.requests[:count], notes=notes)
 
 
 def as_prompts(trace: Trace, max_tokens: int | None, tokens_per_block: int | None) -> Trace:
     """Prompts that a model can run. Equal blocks become equal tokens, and others differ at once."""
     lengths, notes = trace.lengths, list(trace.notes)
-    if trace.blocks:
-        size = trace.blocks.size_tokens
+    if size := trace.block_size:
         # Four tokens name a block.
         tokens_per_block = tokens_per_block or max(size, 4)
         lengths = [max(1, -(-length * tokens_per_block // size)) for length in lengths]
@@ -42,15 +40,16 @@ def as_prompts(trace: Trace, max_tokens: int | None, tokens_per_block: int | Non
         )
     serials: dict[object, int] = {}
     requests = []
-    for index, ((scope, tokens), length) in enumerate(zip(trace.requests, lengths, strict=True)):
-        if trace.blocks and tokens_per_block:
+    for index, (request, length) in enumerate(zip(trace.requests, lengths, strict=True)):
+        tokens = request.tokens
+        if size and tokens_per_block:
             # Tokens past the listed blocks are this request's own.
-            ids = [*map(int, tokens[:-1]), ("tail", index)][: -(-length // tokens_per_block)]
+            ids = [*map(int, tokens), ("tail", index)][: -(-length // tokens_per_block)]
             tokens = _spell(
                 [serials.setdefault(each, len(serials)) for each in ids], tokens_per_block
             )
-        requests.append(Request(scope, tokens[:length]))
-    return replace(trace, requests=requests, notes=tuple(notes), blocks=None)
+        requests.append(Request(request.scope, tokens[:length]))
+    return replace(trace, requests=requests, notes=tuple(notes), block_size=None)
 
 
 def _spell(serials: list[int], tokens_per_block: int) -> TokenIds:

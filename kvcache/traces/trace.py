@@ -1,45 +1,45 @@
 """What every source of requests produces."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
 
-import numpy as np
-
-from kvcache.traces.tokens import INT64, Tokens
+from kvcache.tokens import Tokens
 
 
-class Request(NamedTuple):
-    scope: str
-    tokens: Tokens
+@dataclass(slots=True)
+class Request:
+    """What an engine sees of one request. None means that the log does not tell."""
 
+    scope: str  # requests in different scopes share no KV
+    tokens: Tokens  # in a block trace, the ids of the prompt's blocks
+    length: int = 0  # of the prompt, in tokens; it need be given only for blocks
+    arrival_s: float | None = None  # since the trace began
+    reply: Tokens | None = None
+    reply_length: int | None = None  # in tokens; it need be given only without `reply`
+    session: str | None = None  # a session's requests wait for one another's replies
+    logged_cached_tokens: int | None = None  # what the real server said it reused
+    groups: Mapping[str, str] | None = None  # the values of the fields to group results by
 
-@dataclass(frozen=True)
-class Blocks:
-    """Marks a trace whose tokens are block ids.
-
-    Each prompt ends with one extra id. Boundaries lie strictly inside a prompt, so with a stride
-    of 1 that lets the store keep every listed block.
-    """
-
-    size_tokens: int
-    true_lengths: list[int]
+    def __post_init__(self) -> None:
+        self.length = self.length or len(self.tokens)
+        if self.reply_length is None and self.reply is not None:
+            self.reply_length = len(self.reply)
 
 
 @dataclass(frozen=True)
 class Trace:
+    """Requests in the order that they are served. All of them have an arrival, or none has."""
+
     name: str
     requests: list[Request]
     format: str = "generated"
     notes: tuple[str, ...] = ()  # every choice made in reading it, for the output to state
-    blocks: Blocks | None = None
-
-    def encoded(self) -> Iterator[tuple[str, bytes]]:
-        """Each scope and prompt, as the store keys them. Their source has checked them."""
-        return ((scope, np.asarray(tokens, INT64).tobytes()) for scope, tokens in self.requests)
+    block_size: int | None = None  # in tokens, if the requests list block ids
+    skipped: Mapping[str, int] = field(default_factory=dict)  # records left out, by reason
+    # "assumed" means that the log holds separate conversations, and no clock that they share.
+    interleaving: Literal["known", "assumed"] = "known"
 
     @property
     def lengths(self) -> list[int]:
-        if self.blocks:
-            return self.blocks.true_lengths
-        return [len(request.tokens) for request in self.requests]
+        return [request.length for request in self.requests]

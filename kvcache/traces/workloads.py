@@ -8,7 +8,7 @@ from itertools import count, cycle
 
 import numpy as np
 
-from kvcache.traces.tokens import TokenIds
+from kvcache.tokens import TokenIds
 from kvcache.traces.trace import Request
 
 VOCAB = 32  # every model's vocabulary holds these

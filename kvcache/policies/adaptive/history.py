@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from kvcache.policies.adaptive.survival import WINDOW_REQUESTS, Floats
 from kvcache.policies.paged import Query
-from kvcache.traces.tokens import INT64, equal_pages
+from kvcache.tokens import INT64, equal_pages
 
 HISTORY_BUDGETS = 16
 _PRINT_BYTES = 8

@@ -8,8 +8,8 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
+from kvcache.tokens import INT64, TokenIds, Tokens, pack
 from kvcache.traces.readers.source import Record
-from kvcache.traces.tokens import INT64, TokenIds, Tokens, pack
 
 ONE_SCOPE = "all"
 # Ids from here up stand for those that are negative, wider than 62 bits, or strings.

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from kvcache.errors import InputError
+from kvcache.tokens import INT64, encode
 from kvcache.traces.readers.reader import Reader, Row
 from kvcache.traces.readers.source import Record
-from kvcache.traces.tokens import INT64, encode
 
 
 class TokenLines(Reader):
