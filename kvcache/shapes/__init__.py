@@ -1,0 +1,1 @@
+"""What a model keeps and computes, from its config.json alone. Nothing here needs torch."""

@@ -1,0 +1,149 @@
+"""A model's config.json, from a file, a folder or the Hugging Face hub."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+from kvcache.errors import InputError, first_line, whole_number
+from kvcache.shapes.families import FAMILIES, Family
+
+_MAX_FILE_BYTES = 16 * 1024**2
+_QUANTISATION_FILE = "hf_quant_config.json"
+
+
+@dataclass(frozen=True)
+class Config:
+    """The language model's fields, over its family's defaults."""
+
+    family_name: str
+    family: Family
+    fields: Mapping[str, object]
+    quantisation: Mapping[str, object] = field(default_factory=dict)
+
+    def optional(self, *names: str) -> int | None:
+        """The whole number in the first of these fields that has one."""
+        for name in names:
+            if self.fields.get(name) is not None:
+                return whole_number(name, self.fields[name], 0)
+        return None
+
+    def count(self, *names: str) -> int:
+        if not (found := self.optional(*names)):
+            raise InputError(f"its config lacks {names[0]}, or has it at 0")
+        return found
+
+    def items(self, *names: str) -> list[object] | None:
+        for name in names:
+            if (found := self.fields.get(name)) is not None:
+                if not isinstance(found, list):
+                    raise InputError(f"{name} must be a list, not {found!r}")
+                return found
+        return None
+
+    def of_layer(self, index: int) -> "Config":
+        """With the fields that transformers stores for one layer alone."""
+        for name, own in section(self.fields, "per_layer_config").items():
+            if name.isdecimal() and int(name) == index and isinstance(own, dict):
+                return replace(self, fields={**self.fields, **own, "global_head_dim": None})
+        return self
+
+    @cached_property
+    def width(self) -> int:
+        return self.count("hidden_size", "n_embd", "n_embed")
+
+    @cached_property
+    def context_tokens(self) -> int | None:
+        return self.optional("max_position_embeddings", "n_positions")
+
+
+def section(fields: Mapping[str, object], *names: str) -> Mapping[str, object]:
+    """The first of these fields that holds an object, or an empty one."""
+    return next((found for name in names if isinstance(found := fields.get(name), dict)), {})
+
+
+def load_config(model: str) -> Config:
+    """`model` is a config.json, a folder that holds one, or a name on the Hugging Face hub."""
+    path = Path(model)
+    local = path.exists() or path.suffix.lower() == ".json" or model.startswith((".", "/", "~"))
+    if path.is_dir():
+        path /= "config.json"
+    elif not local:
+        path = _download(model, "config.json")
+    outer = _read(path)
+    text = section(outer, "text_config", "llm_config") or outer
+    name = str(text.get("model_type") or f"{outer.get('model_type')}_text")
+    if name not in FAMILIES:
+        raise InputError(
+            f"can't size {model}: the model_type {text.get('model_type')!r} is not known, and an "
+            "unknown family may keep something other than its config suggests. "
+            "If you know its size, give --bytes-per-token"
+        )
+    quantisation = section(outer, "quantization_config") or section(text, "quantization_config")
+    if not quantisation:
+        sibling = path.with_name(_QUANTISATION_FILE)
+        if not local and _hub_has(model, _QUANTISATION_FILE):
+            sibling = _download(model, _QUANTISATION_FILE)
+        quantisation = _read(sibling) if sibling.exists() else {}
+    family = FAMILIES[name]
+    fields = {**family.defaults, **text}
+    return Config(name, family, fields, section(quantisation, "quantization") or quantisation)
+
+
+def _read(path: Path) -> Mapping[str, object]:
+    try:
+        if path.stat().st_size > _MAX_FILE_BYTES:
+            raise ValueError("it is larger than the limit of 16 MiB")
+        # Not msgspec: real configs hold `Infinity`.
+        fields = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        reason = getattr(error, "strerror", None) or first_line(error)
+        raise InputError(f"can't read the config {path}: {reason}") from None
+    if not isinstance(fields, dict):
+        raise InputError(f"the config {path} is not a JSON object")
+    return fields
+
+
+def _hub_has(model: str, file: str) -> bool:
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        return bool(hf_hub_download(model, file))
+    except EntryNotFoundError:
+        return False
+
+
+def _download(model: str, file: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(model, file))
+    except Exception as error:  # the hub's client has no common base for its errors
+        raise InputError(f"can't get the config of {model}: {hub_trouble(error)}") from None
+
+
+def hub_trouble(error: BaseException) -> str:
+    """Why a download failed, and what to do about it."""
+    from huggingface_hub import errors
+
+    cause: BaseException | None = error
+    while cause:
+        if isinstance(cause, errors.GatedRepoError):
+            return (
+                "the model is gated. Accept its licence on huggingface.co and set HF_TOKEN, "
+                "or name a local copy"
+            )
+        if isinstance(cause, (errors.RepositoryNotFoundError, errors.HFValidationError)):
+            return (
+                "there is no such folder, and the Hugging Face hub has no such model. "
+                "The name is misspelt, or the model is private and needs HF_TOKEN"
+            )
+        if isinstance(cause, errors.LocalEntryNotFoundError):
+            return (
+                "there is no such folder, and the Hugging Face hub refused or could not be "
+                "reached. The name may be misspelt, the model may be gated, or the network down"
+            )
+        cause = cause.__cause__
+    return first_line(error)
