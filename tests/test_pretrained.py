@@ -1,4 +1,5 @@
 import copy
+import json
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
@@ -14,7 +15,7 @@ from tests.support import AMPLE_BYTES, hub_model, prompt
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
-from kvcache.pretrained import PretrainedModel  # noqa: E402
+from kvcache.pretrained import PretrainedModel, operators  # noqa: E402
 from kvcache.pretrained.recipe import Recipe  # noqa: E402
 
 GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -49,6 +50,8 @@ OTHERS = {
     "gemma3": TINY | MIXED | {"model_type": "gemma3_text"},
     "mixtral": TINY | {"model_type": "mixtral", "num_local_experts": 3},
     "opt": TINY | {"model_type": "opt", "ffn_dim": 48, "word_embed_proj_dim": 32},
+    "llama4": TINY
+    | {"model_type": "llama4_text", "num_local_experts": 2, "intermediate_size_mlp": 48},
     "bloom": TINY | {"model_type": "bloom"},
 }
 P = prompt(0)
@@ -209,6 +212,63 @@ def test_the_recipe_that_we_compare_with_is_right():
     recipe, expected = Recipe(model, tokens[:40]), Store(0, "none").query("a", model, P)[1].logits
     for _ in range(2):
         torch.testing.assert_close(recipe.logits(tokens[40:]), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"use_cache": False},
+        {"num_beams": 3, "num_return_sequences": 2},
+        {"return_dict_in_generate": True},
+        {"prefill_chunk_size": 4},
+        {"prompt_lookup_num_tokens": 3},
+    ],
+    ids=str,
+)
+def test_a_checkpoints_way_to_decode_does_not_change_the_tokens(tmp_path, settings):
+    network = save_tiny(tmp_path, PLAIN["llama"])
+    for name in ("generation_config.json", *(["config.json"] if "use_cache" in settings else [])):
+        path = tmp_path / name
+        path.write_text(
+            json.dumps(json.loads(path.read_text()) | settings | {"_from_model_config": False})
+        )
+    model = PretrainedModel(tmp_path)
+    for options in ({"max_new_tokens": 8}, {"max_new_tokens": 8, "num_beams": 2}):
+        expected = network.generate(
+            torch.tensor([P]), attention_mask=torch.ones(1, len(P)), **options
+        )
+        assert P + model.generate(P, model.full(P)[1], **options) == expected[0].tolist()
+    with pytest.raises(InputError, match="use_cache=False"):
+        model.generate(P, model.full(P)[1], use_cache=False)
+
+
+def test_onednn_sees_few_shapes(monkeypatch):
+    if not operators.can_pack():
+        pytest.skip("needs oneDNN")
+    model, rows = PretrainedModel(PLAIN["llama"]), set()
+    operator = torch.ops.mkldnn._linear_pointwise
+    product = operator.default
+    monkeypatch.setattr(operator, "default", lambda *call: rows.add(len(call[0])) or product(*call))
+    for length in range(1, 300):
+        model.full([3] * length)
+    assert 1 < len(rows) <= 26
+
+
+def test_without_the_private_operators_the_public_calls_serve(tmp_path, monkeypatch):
+    def gone(*_):
+        raise AttributeError
+
+    checks = (operators.can_pack, operators.has_flash_on_cpu)
+    for name in ("_packed", "flash_on_cpu"):
+        monkeypatch.setattr(operators, name, gone)
+    try:
+        for check in checks:
+            check.cache_clear()
+        network = save_tiny(tmp_path, PLAIN["llama"])
+        assert_matches(PretrainedModel(tmp_path), network, "paged-lru", PROMPTS, atol=2e-4)
+    finally:
+        for check in checks:
+            check.cache_clear()
 
 
 def test_random_weights_are_seeded():

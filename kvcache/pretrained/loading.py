@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
 
-from kvcache.errors import InputError, first_line
+from kvcache.errors import InputError
+from kvcache.shapes.config import hub_trouble
 
 # The store keeps every token's KV for these, and the model's own mask applies any window.
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
@@ -54,7 +55,8 @@ def load_network(source: Any, device: torch.device, dtype: torch.dtype, seed: in
                 tensor.data = tensor.data.to(device, copy=True)
     except Exception as error:  # transformers has no common base for its errors
         name = source if isinstance(source, (str, Path)) else "this config"
-        raise InputError(f"can't use {name}: {first_line(error)}") from None
+        raise InputError(f"can't use {name}: {hub_trouble(error)}") from None
+    network.config.return_dict = True
     return network.eval().requires_grad_(False)
 
 
@@ -94,6 +96,14 @@ def _refuse_unsafe_reuse(config: Any) -> None:
                 f"its {rule['rope_type']} position rule depends on the prompt's length, "
                 "so a prefix's KV differs between prompts"
             )
+
+
+def decoder_of(network: Any) -> Any:
+    """The part that gives the final hidden states. Llama 4 names the whole network as that."""
+    decoder = network.get_decoder()
+    while any(each is network.get_output_embeddings() for each in decoder.modules()):
+        decoder = next(each for each in decoder.children() if isinstance(each, PreTrainedModel))
+    return decoder
 
 
 def cache_keyword(network: Any) -> str:

@@ -14,7 +14,7 @@ from transformers import DynamicCache, PreTrainedConfig
 from kvcache.errors import InputError, first_line, whole_number
 from kvcache.models.compare import error_between
 from kvcache.pretrained import attention, loading, shapes
-from kvcache.pretrained.packing import pack_linear_layers
+from kvcache.pretrained.operators import pack_linear_layers
 from kvcache.pretrained.workspace import Workspace, keep_states
 from kvcache.tokens import INT64, TokenIds, Tokens, encode
 
@@ -23,8 +23,27 @@ TOLERANCES = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 0.15}
 # A dense mask spans the whole buffer, so without the flash kernel only very short passes gain.
 _LONGEST_PADDED = {True: 8192, False: 256}
 
+# A checkpoint's generation_config.json may choose another way to decode, or to cache. Its other
+# settings, such as the stop tokens, still hold.
+_FIXED_OPTIONS = {
+    "use_cache": True,
+    "cache_implementation": None,
+    "prefill_chunk_size": None,
+    "token_healing": False,
+    "num_return_sequences": 1,
+    "return_dict_in_generate": False,
+}
+_PLAIN_GREEDY: dict[str, Any] = {
+    **_FIXED_OPTIONS,
+    "do_sample": False,
+    "num_beams": 1,
+    "num_beam_groups": 1,
+    **dict.fromkeys(["penalty_alpha", "dola_layers", "force_words_ids", "constraints"]),
+    **dict.fromkeys(["prompt_lookup_num_tokens", "assistant_early_exit", "guidance_scale"]),
+}
 
-class _Lease:
+
+class _Loan:
     """A workspace that goes back to its pool when the query drops it."""
 
     def __init__(self, workspace: Workspace, pool: deque[Workspace]) -> None:
@@ -82,9 +101,8 @@ class PretrainedModel:
         tokens = np.arange(3, 9) % self.vocab
         cache = DynamicCache()
         ids = torch.tensor(tokens[None], device=self.device)
-        expected = network(ids, use_cache=True, **{loading.cache_keyword(network): cache}).logits[
-            0, -1
-        ]
+        keywords = {loading.cache_keyword(network): cache}
+        expected = network(ids, use_cache=True, output_hidden_states=True, **keywords)
         layers: Any = cache.layers
         kept = [each for layer in layers for each in (layer.keys, layer.values)]
         if len({each.shape for each in kept}) != 1 or kept[0].shape[2] != len(tokens):
@@ -93,7 +111,7 @@ class PretrainedModel:
         self.layers = len(layers)
         self.bytes_per_token = self._token_kv.nbytes
 
-        network.get_decoder().register_forward_hook(keep_states, with_kwargs=True)
+        loading.decoder_of(network).register_forward_hook(keep_states, with_kwargs=True)
         if attention.is_plain(network.config):
             network.config._attn_implementation = attention.NAME
             pack_linear_layers(network)
@@ -101,8 +119,10 @@ class PretrainedModel:
                 weights = network.num_parameters(exclude_embeddings=True) // self.layers
                 longest = _LONGEST_PADDED[attention.has_flash(self._token_kv)]
                 self.padded_lengths = shapes.padded_lengths(weights, longest)
-        _, _, logits = self.forward(tokens[3:], self.join([self.full(tokens[:3])[1]], 3, 6), 3)
-        if (error := error_between(logits, expected)) > self.tolerance:
+        states, _, logits = self.forward(tokens[3:], self.join([self.full(tokens[:3])[1]], 3, 6), 3)
+        if expected.hidden_states and states.shape[-1] != expected.hidden_states[-1].shape[-1]:
+            raise InputError("its final hidden states can't be told from its other outputs")
+        if (error := error_between(logits, expected.logits[0, -1])) > self.tolerance:
             raise InputError(f"a resumed pass is off by {error:.2g} from an uninterrupted one")
 
     @property
@@ -114,12 +134,12 @@ class PretrainedModel:
         lease = self.join((), 0, len(ids))
         return self.forward(ids, lease, 0)[0], self.cut(lease, 0, len(ids))
 
-    def join(self, pieces: Sequence[torch.Tensor], reused: int, length: int) -> _Lease:
+    def join(self, pieces: Sequence[torch.Tensor], reused: int, length: int) -> _Loan:
         if length > self.max_tokens:
             raise InputError(
                 f"a prompt of {length:,} tokens is past the model's limit of {self.max_tokens:,}"
             )
-        lease = _Lease(self._workspace(length), self._pool)
+        lease = _Loan(self._workspace(length), self._pool)
         start = 0
         for piece in pieces:
             stop = min(reused, start + piece.shape[1])
@@ -143,7 +163,7 @@ class PretrainedModel:
         self.join((), 0, tokens)
 
     def forward(
-        self, suffix: TokenIds, workspace: _Lease, reused: int
+        self, suffix: TokenIds, workspace: _Loan, reused: int
     ) -> tuple[torch.Tensor, int, torch.Tensor]:
         size = shapes.pad(len(suffix), self.padded_lengths)
         with torch.inference_mode():
@@ -154,7 +174,7 @@ class PretrainedModel:
         # Copies made out here are ordinary tensors, which the caller may write to.
         return outputs[0].clone(), 3 * self.layers * (size or len(suffix)), outputs[1].clone()
 
-    def cut(self, workspace: _Lease, start: int, stop: int) -> torch.Tensor:
+    def cut(self, workspace: _Loan, start: int, stop: int) -> torch.Tensor:
         return self.trim(workspace.workspace.storage, start, stop)
 
     @staticmethod
@@ -180,7 +200,13 @@ class PretrainedModel:
         # `generate` needs one token that is not in the cache.
         past = kv[:, : length - 1].transpose(1, 2)[:, None]
         cache = DynamicCache(zip(past[0::2], past[1::2], strict=True))
-        options = {"do_sample": False, "cache_implementation": None, **options}
+        options = {**_PLAIN_GREEDY, **options}
+        for name in _FIXED_OPTIONS:
+            if options[name] != _PLAIN_GREEDY[name]:
+                raise InputError(
+                    f"generate can't go on from stored KV with {name}={options[name]!r}"
+                )
+        cache.batch_repeat_interleave(options["num_beams"])
         options[loading.cache_keyword(self._network)] = cache
         output = self._network.generate(ids, attention_mask=torch.ones_like(ids), **options)
         return list(output[0, length:].tolist())
