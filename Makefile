@@ -33,6 +33,7 @@ lint: $(VENV)/.test $(VENV)/.pretrained
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 pretrained: $(VENV)/.pretrained
 

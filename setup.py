@@ -2,7 +2,7 @@ from setuptools import find_packages, setup
 
 setup(
     name="kvcache",
-    version="0.1.0",
+    version="0.2.0",
     description="A prefix KV cache that measures whether it makes LLM requests wait less",
     python_requires=">=3.11",
     packages=find_packages(include=["kvcache", "kvcache.*"]),
@@ -14,13 +14,15 @@ setup(
         "jinja2>=3.1",
         "matplotlib>=3.9",
         "msgspec>=0.19",
+        "pyarrow>=20",
         "rich>=13",
         "threadpoolctl>=3.5",
+        "transformers>=5.17,<6",  # for tokenizers and chat templates, which need no torch
     ],
     entry_points={"console_scripts": ["kvcache = kvcache.cli.main:main"]},
     extras_require={
         "bench": ["asv==0.6.6", "asv_runner==0.3.2", "virtualenv"],
-        "pretrained": ["torch>=2.11", "transformers>=5.17,<6"],
-        "test": ["hypothesis", "mypy", "playwright", "pytest", "ruff"],
+        "pretrained": ["torch>=2.11"],
+        "test": ["hypothesis", "import-linter", "mypy", "playwright", "pytest", "ruff"],
     },
 )

@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 
 from asvtools import project
-from asvtools.findings import Line, study_lines
+from asvtools.findings import study_lines
 from asvtools.results import Run, load_runs
-from kvcache.cli.terminal import print_table, say
-from kvcache.report.summary import headline
+from kvcache.cli.report import print_summaries
+from kvcache.cli.terminal import say
 
 SHORT = (
     r"^grid\.Grid\.\w+\('(none|all|longest|paged-lru)'",
@@ -19,40 +19,13 @@ SHORT = (
     r"^environment\.",
 )
 _PRETRAINED_PACKAGES = {"torch": ["2.13.0"], "transformers": ["5.27.1"]}
-_HEADINGS = (
-    "trace",
-    "budget",
-    "policy",
-    "error",
-    "held",
-    "hits",
-    "rows",
-    "µs",
-    "× none",
-    "verdict",
-)
-
-
-def _cells(line: Line) -> list[str]:
-    error, *counts, time_s = line.values.values()
-    return [
-        line.trace,
-        str(line.budget),
-        line.policy,
-        "" if error is None else f"{error:.0e}" if error else "0",
-        *("" if count is None else f"{count:.0f}" for count in (*counts, time_s and time_s * 1e6)),
-        f"{line.verdict.ratio:.2f}" if line.verdict else "",
-        line.word,
-    ]
 
 
 def _summarise(run: Run) -> None:
     if lines := study_lines(run, "grid.Grid"):
-        # `none` does the same work whatever the trace and the budget, so it is shown once.
-        shown = [lines[0], *(line for line in lines[1:] if line.policy != "none")]
         say("", "The reference grid, pooled over seeds. Above 1.00 × none, the cache loses.")
-        print_table(_HEADINGS, map(_cells, shown), text_columns={0, 2, 9})
-        say("", headline([line.word for line in lines if line.policy != "none"]))
+        # `none` does the same work whatever the trace and the budget, so it is shown once.
+        print_summaries([lines[0], *(line for line in lines[1:] if line.policy != "none")])
     wins = run.grouped("break_even.ShortestWin.track_shortest_prefix", "policy", "width")
     for (policy, width), (tokens,) in wins.items():
         say(f"At width {width}, a {policy} hit wins from a prefix of {tokens:.0f} tokens.")

@@ -2,7 +2,6 @@
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -10,42 +9,23 @@ from urllib.parse import quote, urlencode
 
 from asvtools.results import Run
 from kvcache.report import html, plots
-from kvcache.report.summary import headline
-from kvcache.stats import Verdict, judge
+from kvcache.report.summary import Summary, headline
+from kvcache.stats import judge
 
 _GRID = "grid.Grid"
 _AXES = ("trace", "budget", "policy")
-_MEASURES = {
-    "error": "track_max_error",
-    "held_bytes": "track_resident_bytes",
-    "hits": "track_hits",
-    "rows": "track_projected_rows",
-    "time_s": "time_trace",
-}
+_MEASURES = (
+    "track_max_error",
+    "track_resident_bytes",
+    "track_hits",
+    "track_projected_rows",
+    "time_trace",
+)
 
 
-@dataclass(frozen=True)
-class Line:
-    """One configuration of a study, pooled over seeds. A measure that is missing is None."""
-
-    trace: str
-    budget: int
-    policy: str
-    values: dict[str, float | None]
-    rows_saved_share: float | None
-    verdict: Verdict | None
-    failed: bool
-
-    @property
-    def word(self) -> str:
-        if self.failed or not self.verdict:
-            return "failed" if self.failed else "not timed"
-        return "baseline" if self.policy == "none" else self.verdict.word
-
-
-def study_lines(run: Run, study: str) -> list[Line]:
+def study_lines(run: Run, study: str) -> list[Summary]:
     """The four measures for `grid.Grid`, or for a class made from it."""
-    columns = {key: run.grouped(f"{study}.{name}", *_AXES) for key, name in _MEASURES.items()}
+    columns = {name: run.grouped(f"{study}.{name}", *_AXES) for name in _MEASURES}
     ratios = run.grouped(f"{study}.track_time_vs_none", *_AXES)
     failures: dict[tuple[Any, ...], bool] = defaultdict(bool)
     for name, values in run.values.items():
@@ -55,14 +35,27 @@ def study_lines(run: Run, study: str) -> list[Line]:
     traces = list(dict.fromkeys(trace for trace, _, _ in failures))
     lines = []
     for key in sorted(failures, key=lambda key: (traces.index(key[0]), key[1])):
-        pooled = {
-            measure: (max if measure == "error" else median)(column[key]) if key in column else None
-            for measure, column in columns.items()
-        }
-        rows, baseline = pooled["rows"], columns["rows"].get((*key[:2], "none"))
-        saved = 1 - rows / median(baseline) if rows and baseline else None
-        verdict = judge(ratios[key]) if key in ratios and not failures[key] else None
-        lines.append(Line(key[0], key[1], key[2], pooled, saved, verdict, failures[key]))
+        trace, budget_bytes, policy = key
+        error, held_bytes, hits, rows, time_s = (
+            (max if name == "track_max_error" else median)(column[key]) if key in column else None
+            for name, column in columns.items()
+        )
+        baseline = columns["track_projected_rows"].get((trace, budget_bytes, "none"))
+        timed = key in ratios and policy != "none" and not failures[key]
+        lines.append(
+            Summary(
+                trace,
+                budget_bytes,
+                policy,
+                fault="failed" if failures[key] else None,
+                error=error,
+                held_bytes=held_bytes,
+                hits=hits,
+                rows_saved_share=1 - rows / median(baseline) if rows and baseline else None,
+                time_ns=time_s and time_s * 1e9,
+                verdict=judge(ratios[key]) if timed else None,
+            )
+        )
     return lines
 
 
@@ -94,15 +87,11 @@ def _grid(runs: list[Run]) -> dict[str, Any] | None:
     if not run:
         return None
     lines = study_lines(run, _GRID)
-    points = defaultdict(list)
-    for line in lines:
-        if line.policy != "none" and line.verdict and line.rows_saved_share is not None:
-            points[line.policy].append((line.rows_saved_share, line.verdict))
     return {
         "run": run,
         "lines": lines,
-        "headline": headline([line.word for line in lines if line.policy != "none"]),
-        "plot": plots.work_against_time(points),
+        "headline": headline(lines),
+        "plot": plots.work_against_time(lines),
     }
 
 

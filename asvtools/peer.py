@@ -3,10 +3,12 @@
 import argparse
 import subprocess
 import sys
+from functools import partial
 from statistics import median
 from time import perf_counter
 
 from kvcache.cli.terminal import print_table, say
+from kvcache.measure.turns import in_turns
 
 _BUDGETS_GIB = [2**power for power in range(13)]
 _ROUNDS = 5
@@ -15,7 +17,7 @@ _POLICIES = ("paged-fifo", "paged-lfu", "paged-s3fifo", "optimal", "adaptive")
 
 def _ours(trace: str, policies: str, budgets_gib: list[int], *flags: str) -> list[str]:
     budgets = ",".join(f"{each}GiB" for each in budgets_gib)
-    settings = f"--bytes-per-token 131072 --warmup 0.5 --json --budgets {budgets}"
+    settings = f"--bytes-per-token 131072 --warmup 0.5 --prompts-only --json --budgets {budgets}"
     return ["kvcache", "replay", trace, "--policies", policies, *settings.split(), *flags]
 
 
@@ -46,9 +48,9 @@ def main() -> None:
         commands[f"peer {len(budgets)}"] = _peer(trace, "lru", budgets, "python")
         for policy in _POLICIES:
             commands[f"{policy} {len(budgets)}"] = _ours(trace, policy, budgets, "--jobs", "1")
-    _seconds(commands["peer curve"])  # it compiles its C++ on first use
-    rounds = [{name: _seconds(each) for name, each in commands.items()} for _ in range(_ROUNDS)]
-    seconds = {name: median(each[name] for each in rounds) for name in commands}
+    # The warm-up round is also when the peer compiles its C++.
+    times_s = in_turns({name: partial(_seconds, each) for name, each in commands.items()}, _ROUNDS)
+    seconds = {name: median(each) for name, each in times_s.items()}
 
     def added_s(name: str) -> float:
         return (seconds[f"{name} {len(_BUDGETS_GIB)}"] - seconds[f"{name} 1"]) / (

@@ -5,8 +5,11 @@ layout of version 0.1, in which a request was a pair and a block trace had one e
 """
 
 import importlib
+import runpy
 from collections.abc import Callable, Iterator
+from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -76,14 +79,24 @@ def experiment(model: Any, requests: list[Any], policy: str, budget: int, stride
 
 def serve(store: Any, model: Any, requests: Any) -> Iterator[tuple[Any, int]]:
     """Each request's info, and the nanoseconds that it took."""
-    for _, info, elapsed_ns in module("measure.loop").serve(store, model, requests):
-        yield info, elapsed_ns
+    served = module("measure.loop").serve(store, model, requests)
+    return ((info, elapsed_ns) for _, info, elapsed_ns in served)
+
+
+@cache
+def turns() -> Any:
+    """The timing loop. A commit that lacks it is timed with the checkout's."""
+    if has_module("measure.turns"):
+        return module("measure.turns")
+    if (own := Path(__file__).parent.parent / "kvcache/measure/turns.py").exists():
+        return SimpleNamespace(**runpy.run_path(str(own)))
+    return module("measure.interleave")
 
 
 def ratio_in_turns(
     measured: Callable[[], float], baseline: Callable[[], float], duration_s: float = 0.03
 ) -> float:
-    return float(module("measure.interleave").time_ratio(measured, baseline, duration_s))
+    return float(turns().time_ratio(measured, baseline, duration_s))
 
 
 def prefix_probe(model: Any, policy: str, prefix_tokens: int, stride: int) -> Any:
@@ -111,5 +124,10 @@ def hit_and_total_tokens(
     trace: Any, policy: str, bytes_per_token: int, budget_bytes: int
 ) -> tuple[int, int]:
     """Over the second half of the requests, prompts only, with the policy really running."""
-    replay = module("measure.replay").Replay(trace, bytes_per_token, warmup=0.5)
-    return replay.simulate(policy, budget_bytes), replay.reuse.total_tokens
+    if not has_module("replay.sweep"):
+        old = module("measure.replay").Replay(trace, bytes_per_token, warmup=0.5)
+        return old.simulate(policy, budget_bytes), old.reuse.total_tokens
+    shape = module("shapes.kv").KvShape(bytes_per_token)
+    replay = module("replay.sweep").Replay(trace, shape, warmup=0.5, cache_replies=False)
+    hits = (replay.hits if policy == "optimal" else replay.serve)(policy, budget_bytes)
+    return replay.counted(hits), replay.total_tokens

@@ -10,9 +10,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from operator import truediv
 from pathlib import Path
-from random import Random
 from statistics import median
-from time import monotonic
 from typing import Any
 
 from . import adapter
@@ -60,14 +58,10 @@ class _FirstToken:
         model = adapter.pretrained_model(source, device, dtype)
         samples: Samples = {}
         for prefix in self.params[1]:
-            timers, rounds = _timers(model, prefix), 0
-            deadline_s = monotonic() + (_SECONDS_A_PREFIX if device == "cpu" else 2)
-            while rounds < 9 or monotonic() < deadline_s:
-                for method in Random(rounds).sample(_METHODS, len(_METHODS)):
-                    elapsed_ns = timers[method]()
-                    if rounds > 1:  # the first two capture graphs and warm the allocator
-                        samples.setdefault((method, prefix), []).append(elapsed_ns)
-                rounds += 1
+            duration_s = _SECONDS_A_PREFIX if device == "cpu" else 2
+            # The warm-up rounds capture graphs and warm the allocator.
+            times_ns = adapter.turns().in_turns(_timers(model, prefix), 7, duration_s, warmups=2)
+            samples |= {(method, prefix): each for method, each in times_ns.items()}
         return samples
 
     def setup(self, samples: Samples, method: str, prefix: int) -> None:

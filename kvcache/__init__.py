@@ -4,22 +4,34 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from kvcache.commands.audit import audit_run as audit_run
+    from kvcache.commands.replay import replay_log as replay_log
+    from kvcache.commands.report import report_run as report_run
+    from kvcache.commands.run import run_experiment as run_experiment
+    from kvcache.commands.size import size_model as size_model
     from kvcache.errors import InputError
     from kvcache.models.counting import CountingModel
     from kvcache.models.decoder import Decoder
-    from kvcache.policies.paged import PagedPolicy, Query, Run
+    from kvcache.policies.paged import PagedPolicy
+    from kvcache.policies.queue import LeafQueue
     from kvcache.policies.registry import POLICIES
+    from kvcache.policies.view import Query, Run, Victim
     from kvcache.store.store import Store
+    from kvcache.traces.options import Reading as Reading
 
+__version__ = "0.2.0"
+# The commands are left out, so that `import *` needs only NumPy.
 __all__ = [
     "POLICIES",
     "CountingModel",
     "Decoder",
     "InputError",
+    "LeafQueue",
     "PagedPolicy",
     "Query",
     "Run",
     "Store",
+    "Victim",
 ]
 
 # Names load on first use, so that the audit runs without the code that it checks.
@@ -29,9 +41,17 @@ _HOMES = {
     "InputError": "errors",
     "CountingModel": "models.counting",
     "PagedPolicy": "policies.paged",
-    "Query": "policies.paged",
-    "Run": "policies.paged",
+    "LeafQueue": "policies.queue",
+    "Victim": "policies.view",
+    "Query": "policies.view",
+    "Run": "policies.view",
     "Store": "store.store",
+    "Reading": "traces.options",
+    "audit_run": "commands.audit",
+    "report_run": "commands.report",
+    "run_experiment": "commands.run",
+    "size_model": "commands.size",
+    "replay_log": "commands.replay",
 }
 
 
@@ -42,4 +62,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return list(_HOMES)

@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Sequence
 from functools import lru_cache
+from hashlib import shake_128
 from numbers import Integral
 from operator import countOf
 from typing import Any, TypeAlias
@@ -15,9 +16,10 @@ from kvcache.errors import InputError
 Tokens: TypeAlias = Sequence[int] | NDArray[np.integer[Any]]
 TokenIds: TypeAlias = NDArray[np.int64]
 
-TOKEN_BYTES = 8
+TOKEN_BYTES = PAGE_NAME_BYTES = 8
 INT64 = np.dtype(np.int64)
 _UINT64 = np.dtype(np.uint64)
+_GOLDEN, _HALF_WORD = np.uint64(0x9E3779B97F4A7C15), np.uint64(32)
 
 
 @lru_cache(maxsize=1024)
@@ -47,6 +49,41 @@ def encode(tokens: Tokens, vocab: int) -> bytes:
         if unsigned.item(unsigned.argmax()) < vocab:
             return key
     raise InputError(_fault(tokens, vocab))
+
+
+def compact(tokens: Tokens) -> NDArray[np.integer[Any]]:
+    """Checked, and in the narrowest type that holds them, since a log's tokens fill the memory."""
+    ids = np.frombuffer(encode(tokens, 2**63), INT64)
+    largest = ids.item(ids.argmax())
+    return ids if largest >> 32 else ids.astype(np.min_scalar_type(largest))
+
+
+def page_names(pages: TokenIds, mix: bool = True) -> bytes:
+    """A 64-bit hash for each row of tokens. It is for counting hits, and never for serving KV.
+
+    Without `mix` it takes a third of the time, but ids that differ only in high bits may collide.
+    """
+    words = _mixed(pages.view(_UINT64)) if mix else pages.view(_UINT64)
+    return bytes(words.dot(_multipliers(pages.shape[1])).tobytes())
+
+
+def chained(ids: TokenIds) -> NDArray[np.uint64]:
+    """For each id, a hash of it and of all before it."""
+    words = _mixed(ids.view(_UINT64))
+    words += np.arange(len(ids), dtype=_UINT64)
+    return _mixed(words).cumsum()
+
+
+def _mixed(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    words = words * _GOLDEN
+    words ^= words >> _HALF_WORD
+    return words
+
+
+@lru_cache(maxsize=16)
+def _multipliers(count: int) -> NDArray[np.uint64]:
+    """Odd and unrelated. The powers of one number would collide on Thue-Morse sequences."""
+    return np.frombuffer(shake_128().digest(8 * count), _UINT64) | np.uint64(1)
 
 
 def equal_pages(stored: bytes, key: bytes, offset: int, most: int, page_bytes: int) -> int:

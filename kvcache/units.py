@@ -1,7 +1,10 @@
 """Sizes as people write them, and other people's text made safe to print."""
 
 import re
+from dataclasses import dataclass
+from decimal import ROUND_CEILING, Context
 from fractions import Fraction
+from string import ascii_letters
 
 from kvcache.errors import InputError
 
@@ -21,6 +24,48 @@ def parse_size(text: str) -> int:
     return int(Fraction(found[1]) * _UNIT_BYTES[found[2] or "b"])
 
 
+@dataclass(frozen=True)
+class Budget:
+    """Room for KV, in the unit that it was given in."""
+
+    amount: int
+    in_tokens: bool
+    text: str
+
+    def size_bytes(self, bytes_per_token: int) -> int:
+        return self.amount * bytes_per_token if self.in_tokens else self.amount
+
+
+def parse_budget(given: str | int) -> Budget:
+    """Bytes as in 512GB, or tokens as in 8176tokens or 1.5Mtok."""
+    text = str(given).strip()
+    if found := re.fullmatch(r"(\d{1,19}(?:\.\d{1,19})?)\s*([km]?)\s*tok(?:ens?)?", text.lower()):
+        amount = int(Fraction(found[1]) * {"": 1, "k": 10**3, "m": 10**6}[found[2]])
+        return Budget(amount, True, f"{found[1]}{found[2].replace('m', 'M')} tokens")
+    try:
+        size_bytes = parse_size(text)
+    except InputError:
+        raise InputError(
+            f"{text!r} is not a budget: give a size such as 16KiB or 1.5GB, or 8192tokens"
+        ) from None
+    number, unit = text.rstrip(ascii_letters).strip(), text[len(text.rstrip(ascii_letters)) :]
+    spelt = next(
+        each for each in (*_BINARY_UNITS, *_DECIMAL_UNITS) if each.lower() == (unit or "b").lower()
+    )
+    return Budget(size_bytes, False, f"{number} {spelt}")
+
+
+def budget_like(example: Budget | None, at_least_bytes: int, bytes_per_token: int) -> Budget:
+    """A round budget in the example's kind of unit. Its text, typed back in, gives no less."""
+    if example and example.in_tokens:
+        return parse_budget(f"{-(-at_least_bytes // bytes_per_token)}tokens")
+    decimal = example is not None and example.text.split()[-1] in _DECIMAL_UNITS[1:]
+    base, units = (1000, _DECIMAL_UNITS) if decimal else (1024, _BINARY_UNITS)
+    power = max(each for each in range(len(units)) if base**each <= max(at_least_bytes, 1))
+    rounded = Context(prec=4, rounding=ROUND_CEILING).divide(at_least_bytes, base**power)
+    return parse_budget(f"{rounded.normalize():f}{units[power]}")
+
+
 def format_size(size_bytes: float) -> str:
     power = min(max(int(size_bytes).bit_length() - 1, 0) // 10, len(_BINARY_UNITS) - 1)
     return f"{size_bytes / 1024**power:.4g} {_BINARY_UNITS[power]}"
@@ -31,6 +76,12 @@ def format_time(time_ns: float) -> str:
         if time_ns >= 0.9995 * unit_ns:
             return f"{time_ns / unit_ns:.3g} {unit}"
     return f"{time_ns:.0f} ns"
+
+
+def spreadsheet_safe(text: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula."""
+    text = printable(text)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
 def printable(text: str) -> str:

@@ -88,7 +88,7 @@ def kvcache_process(*arguments, **options):
     return subprocess.run(command, cwd=ROOT, capture_output=True, **options)
 
 
-def hub_model(name):
+def hub_model(name, weights=True):
     """The folder of a downloaded model. CI must get it; elsewhere, the test skips without it."""
     from huggingface_hub import snapshot_download
 
@@ -100,7 +100,7 @@ def hub_model(name):
                 "tokenizer.json",
                 "vocab.json",
                 "merges.txt",
-                "model.safetensors",
+                *(["model.safetensors"] if weights else []),
             ],
         )
     except Exception as error:

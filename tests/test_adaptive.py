@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import cache
 from itertools import cycle, islice
 from statistics import fmean
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -12,9 +13,12 @@ from hypothesis import strategies as st
 
 from kvcache import POLICIES, CountingModel, Store
 from kvcache.measure.experiment import Experiment
-from kvcache.measure.replay import Replay
-from kvcache.policies.adaptive import history
+from kvcache.policies.adaptive import history, shadow, waits
 from kvcache.policies.adaptive.policy import Adaptive
+from kvcache.policies.adaptive.shadow import ShadowLru
+from kvcache.replay.budgets import powers_of_two
+from kvcache.replay.sweep import Replay
+from kvcache.shapes.kv import KvShape
 from kvcache.traces.named import named_trace
 from kvcache.traces.read import read_trace
 from kvcache.traces.trace import Request, Trace
@@ -27,25 +31,46 @@ TRACES = [CONVERSATION, "mooncake/synthetic_trace.jsonl", "agent-sessions", *WOR
 PAGED = [name for name in POLICIES if name.startswith("paged-")]
 
 
+def prompts_only(trace, warmup=0.5):
+    return Replay(trace, KvShape(1), warmup=warmup, cache_replies=False)
+
+
+def hit_rate(replay, policy, budget_tokens):
+    return replay.counted(replay.hits(policy, budget_tokens)) / replay.total_tokens
+
+
+def curve(replay, policy):
+    budgets = powers_of_two(replay.page_bytes, replay.working_set_bytes)[-11:]
+    return np.array([hit_rate(replay, policy, budget) for budget in budgets])
+
+
 @cache
 def replay_of(name):
     if name in WORKLOADS:
-        return Replay(named_trace(name, count=2000), 131072, warmup=0.5)
-    return Replay(read_trace([str(shared(f"traces/{name}"))]), 131072, warmup=0.5)
+        return prompts_only(named_trace(name, count=2000))
+    return prompts_only(read_trace([str(shared(f"traces/{name}"))]))
 
 
 @cache
 def hit_rates(name, policy):
-    replay = replay_of(name)
-    hits = replay.hit_tokens([(policy, budget) for budget in replay.default_budgets()])
-    return np.array(list(hits.values())) / replay.reuse.total_tokens
+    return curve(replay_of(name), policy)
 
 
-@pytest.mark.parametrize(("blocks", "factor"), [(1024, 1.8), (2048, 2), (4096, 1.8)])
+@pytest.mark.parametrize(("blocks", "factor"), [(1024, 1.8), (2048, 2.2), (4096, 2)])
 def test_it_multiplies_lru_where_memory_is_tight(blocks, factor):
-    replay = replay_of(CONVERSATION)
-    hit_tokens = replay.simulate("adaptive", blocks * replay.page_bytes)
-    assert hit_tokens >= factor * replay.reuse.lru_hit_tokens(blocks)
+    adaptive, lru = (
+        hit_rate(replay_of(CONVERSATION), name, blocks * 512) for name in ("adaptive", "paged-lru")
+    )
+    assert adaptive >= factor * lru
+
+
+@pytest.mark.parametrize("count", [2, 4, 5, 8])
+@pytest.mark.parametrize("warmup", [0, 0.5])
+def test_on_a_few_agent_sessions_it_loses_at_most_half_a_point(count, warmup):
+    files = sorted(map(str, shared("traces/agent-sessions").glob("*.json")))
+    for start in range(0, len(files), count):
+        replay = prompts_only(read_trace(files[start : start + count]), warmup)
+        assert min(curve(replay, "adaptive") - curve(replay, "paged-lru")) >= -0.005
 
 
 @pytest.mark.parametrize("name", TRACES)
@@ -67,12 +92,13 @@ def loop(prompts, requests, seed=0):
 
 @pytest.mark.parametrize("prompts", [6, 30, 300])
 def test_a_loop_larger_than_the_budget_gets_most_of_optimal(prompts):
-    replay = Replay(Trace("loop", loop(prompts, 12 * prompts)), 1, warmup=0.5)
-    budget_bytes = replay.working_set_bytes * 2 // 3
-    assert replay.simulate("paged-lru", budget_bytes) == 0
-    assert replay.simulate("adaptive", budget_bytes) >= 0.8 * replay.simulate(
-        "optimal", budget_bytes
+    replay = prompts_only(Trace("loop", loop(prompts, 12 * prompts)))
+    lru, adaptive, optimal = (
+        hit_rate(replay, name, replay.working_set_bytes * 2 // 3)
+        for name in ("paged-lru", "adaptive", "optimal")
     )
+    assert lru == 0
+    assert adaptive >= 0.8 * optimal
 
 
 @pytest.mark.parametrize("before", ["chat", "loop", "no-reuse", "agent"])
@@ -80,8 +106,8 @@ def test_a_loop_larger_than_the_budget_gets_most_of_optimal(prompts):
 def test_it_recovers_when_traffic_changes_kind(before, after):
     later = named_trace(after, seed=2, count=3000)
     changed = replace(later, requests=named_trace(before, 1, 3000).requests + later.requests)
-    alone_tokens = Replay(later, 1, warmup=0.5).simulate("adaptive", 4096)
-    assert Replay(changed, 1, warmup=0.75).simulate("adaptive", 4096) >= 0.9 * alone_tokens
+    alone = hit_rate(prompts_only(later), "adaptive", 4096)
+    assert hit_rate(prompts_only(changed, 0.75), "adaptive", 4096) >= 0.9 * alone
 
 
 @pytest.mark.parametrize(("trace", "budget_bytes"), PAGED_LRU)
@@ -93,25 +119,19 @@ def test_it_hits_on_the_whole_reference_grid(trace, budget_bytes):
 
 @given(traces, st.integers(2, 40))
 def test_its_shadow_is_the_real_lru(trace, budget_bytes):
-    shadow_hits = []
-
-    class Watched(Adaptive):
-        def observe(self, query):
-            super().observe(query)
-            shadow_hits.append(self._history.lru_hit_bytes)
-
-    model, stores = (
-        CountingModel(1),
-        [Store(budget_bytes, kind, 1) for kind in (Watched, "paged-lru")],
-    )
-    for scope, tokens in trace:
-        _, lru = (store.query(scope, model, [*tokens, 0])[1] for store in stores)
-        assert shadow_hits[-1] == lru.reused_tokens
+    model = CountingModel(1)
+    stores = [Store(budget_bytes, kind, 1) for kind in ("adaptive", "paged-lru")]
+    with patch.object(ShadowLru, "serve", autospec=True, side_effect=ShadowLru.serve) as serve:
+        for scope, tokens in trace:
+            _, lru = (store.query(scope, model, [*tokens, 0])[1] for store in stores)
+            *_, lru_hit_bytes, _ = serve.call_args.args
+            assert lru_hit_bytes == lru.reused_tokens
 
 
 @pytest.mark.parametrize("budget_tokens", [2000, 10**9])
 def test_its_history_is_bounded(monkeypatch, budget_tokens):
-    monkeypatch.setattr(history, "WINDOW_REQUESTS", 500)
+    for module in (history, shadow, waits):
+        monkeypatch.setattr(module, "WINDOW_REQUESTS", 500)
     store, model = Store(budget_tokens, "adaptive", 16), CountingModel(1)
     requests = loop(40, 1500) if budget_tokens > 2000 else named_trace("chat", count=1500).requests
     held_bytes = []
@@ -131,7 +151,7 @@ def test_clearing_a_scope_erases_its_history():
     class Watched(Adaptive):
         def observe(self, query):
             super().observe(query)
-            known_pages.append(self._visit.known)
+            known_pages.append(self._latest.known_pages)
 
     store = Store(1000, Watched)
     for _ in range(2):

@@ -17,7 +17,9 @@ ONE_CASE = r"(time_trace|track_evictions)\('longest', 'alternating-branches', 12
 def checkout(tmp_path_factory):
     """Two commits, measured in both environments. The second can hold only half as much."""
     checkout = Checkout(tmp_path_factory.mktemp("asv"))
-    checkout.edit("kvcache/store/checkpoints.py", "= budget_bytes\n", "= budget_bytes // 2\n")
+    checkout.edit(
+        "kvcache/index/copies.py", "__init__(budget_bytes,", "__init__(budget_bytes // 2,"
+    )
     checkout.second = checkout.commit()
     checkout.module("asv", "machine", "--yes")
     checkout.module("asv", "run", "--quick", "-b", ONE_CASE, "-b", "numpy_version")

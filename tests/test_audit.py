@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 
+from kvcache.archive.read import open_archive
 from kvcache.audit.audit import check_results
 from kvcache.cli.main import main
 from tests.support import ROOT
@@ -66,12 +67,12 @@ def test_the_default_run_passes_and_is_left_as_it_was(cli, default_run):
 
 def test_the_audit_runs_without_the_store_policies_or_models(pristine):
     program = (
-        "import sys, pathlib; from kvcache.audit.audit import audit;"
-        f"list(audit(pathlib.Path({str(pristine)!r}))); print(*sys.modules)"
+        "import sys, pathlib; from kvcache import audit_run;"
+        f"assert not audit_run({str(pristine)!r}).fault; print(*sys.modules)"
     )
     loaded = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True).split()
     parts = {name.split(".")[1] for name in loaded if name.startswith("kvcache.")}
-    assert parts == {"archive", "audit", "errors", "traces"}
+    assert parts == {"archive", "audit", "commands", "errors", "tokens", "traces"}
 
 
 def swap_policies(archive):
@@ -122,7 +123,7 @@ FORGERIES = [
     (lambda a: a.results["configurations"][1].update(working_set_bytes=1), "working set of all"),
     (lambda a: a.request("all", 0).update(error=1e-3), "too large"),
     (lambda a: a.request("all", 0).update(time_ns=0), "time is not positive"),
-    (lambda a: a.request("all", 0).pop("events"), "lacks 'events'"),
+    (lambda a: a.request("all", 0).pop("events"), "missing required field `events`"),
     (lambda a: a.request("all", 0).update(events=7), "malformed"),
     (set_array(lambda array: array + 1e-13), "0-0 differ by"),
     (set_array(lambda array: array * np.nan), "differ by nan"),
@@ -172,7 +173,17 @@ def test_an_older_run_names_its_commit_and_takes_a_checkout(cli, folder, tmp_pat
 
 def test_an_archive_of_format_1_still_opens(cli, tmp_path):
     folder = shutil.copytree(ROOT / "tests/archives/format-1", tmp_path / "run")
-    manifest = json.loads((folder / "manifest.json").read_text())
-    assert "8 traces and 96 requests" in next(check_results(folder, manifest))
-    assert list(check_results(folder, manifest))[-1].startswith("96 arrays")
+    first, *_, last = check_results(open_archive(folder))
+    assert "8 traces and 96 requests" in first
+    assert last.startswith("96 arrays")
     assert "paged-fifo" in cli("report", folder)
+
+
+@pytest.mark.parametrize(
+    ("command", "step"),
+    [("audit", "audit.audit.check_arrays"), ("report", "report.run_rows.judge")],
+)
+def test_our_own_bug_is_not_blamed_on_the_archive(cli, folder, monkeypatch, command, step):
+    monkeypatch.setattr(f"kvcache.{step}", lambda *_: {}["oops"])
+    with pytest.raises(KeyError):
+        cli(command, folder)

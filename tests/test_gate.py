@@ -76,8 +76,10 @@ def test_the_gate_from_end_to_end(tmp_path):
 
     assert "passes" in check(0, "--only", "counters")
     assert "must name a commit" in checkout.module("asvtools.gate", "nonsense", status=2)
-    checkout.edit("kvcache/store/checkpoints.py", "= budget_bytes\n", "= budget_bytes - 2112\n")
-    assert "your edits to kvcache/store/checkpoints.py" in check(2)
+    checkout.edit(
+        "kvcache/index/copies.py", "__init__(budget_bytes,", "__init__(budget_bytes - 2112,"
+    )
+    assert "your edits to kvcache/index/copies.py" in check(2)
     checkout.edit("kvcache/policies/registry.py", '    "paged-lfu": PagedLfu,\n', "")
     checkout.commit()
     printed = check(1)

@@ -1,29 +1,38 @@
-import ast
+import shutil
 import subprocess
 import sys
 
+import pytest
+
 from tests.support import ROOT
 
-# Data flows down this list, so a folder imports only from its own line and those above.
-LAYERS = [
-    {"errors", "files", "units", "tokens", "stats"},
-    {"traces"},
-    {"models"},
-    {"store", "policies", "pretrained"},
-    {"measure"},
-    {"archive"},
-    {"audit", "report"},
-    {"cli", "__main__", "__init__"},
-]
-DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
+LINT = (
+    "import sys; from importlinter.cli import lint_imports; sys.exit(lint_imports(no_cache=True))"
+)
 
 
-def test_imports_point_against_the_flow():
-    for path in (ROOT / "kvcache").rglob("*.py"):
-        own = path.relative_to(ROOT / "kvcache").with_suffix("").parts[0]
-        for node in ast.walk(ast.parse(path.read_bytes())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("kvcache."):
-                assert DEPTH[node.module.split(".")[1]] <= DEPTH[own], f"{path}: {node.module}"
+@pytest.mark.parametrize(
+    ("file", "wrong_import"),
+    [
+        ("errors.py", ""),
+        ("policies/paged.py", "import kvcache.index.tree"),
+        ("index/tree.py", "from kvcache.models import decoder"),
+        ("models/decoder.py", "from ..store import store"),
+        ("audit/lru.py", "def late():\n    from kvcache.policies import classic"),
+        ("replay/sweep.py", "from kvcache import Store"),
+        ("cli/replay.py", "import kvcache.index.build"),
+    ],
+)
+def test_the_layers_hold_and_a_wrong_import_is_caught(tmp_path, file, wrong_import):
+    shutil.copytree(ROOT / "kvcache", tmp_path / "kvcache")
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    with (tmp_path / "kvcache" / file).open("a") as source:
+        source.write(f"{wrong_import}\n")
+    done = subprocess.run(
+        [sys.executable, "-c", LINT], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == bool(wrong_import), done.stdout
+    assert ("BROKEN" in done.stdout) == bool(wrong_import)
 
 
 def test_the_library_needs_only_numpy():

@@ -1,8 +1,10 @@
 import gc
 import weakref
+from functools import partial
 
 import pytest
 
+from examples.time_to_live import TimeToLive
 from kvcache import CountingModel, Decoder, InputError, PagedPolicy, Store
 from kvcache.traces.named import named_trace
 from kvcache.traces.workloads import WORKLOADS
@@ -73,7 +75,7 @@ def test_a_policy_cannot_evict_the_middle_of_a_branch():
             return self.queue.first().parent, 0
 
     store = Store(3, Reckless, stride=1)
-    with pytest.raises(ValueError, match=r"Reckless\.victim must return a branch end"):
+    with pytest.raises(ValueError, match=r"Reckless\.victim must return a leaf"):
         reuse(store, ["a", "abc", "x"])
     assert reuse(store, ["a", "a"]) == [0, 1]
 
@@ -102,3 +104,53 @@ def test_workloads_are_seeded_and_share_as_they_say(name):
     for scope, tokens in prompts(1):
         store.query(scope, UNIT, tokens)
     assert store.totals().hits == 0 if name == "no-reuse" else store.totals().hits > 100
+
+
+def test_the_view_is_read_only():
+    class Meddler(PagedPolicy):
+        def admit(self, run):
+            for name in ("start", "stop", "hits", "last_used", "parent", "children"):
+                with pytest.raises(AttributeError):
+                    setattr(run, name, 0)
+            return True
+
+    assert reuse(Store(9, Meddler, stride=1), ["ab", "ab"]) == [0, 2]
+
+
+@pytest.mark.parametrize(
+    "policy",
+    [f"{ROOT}/examples/time_to_live.py:TimeToLive:ttl_s=10", partial(TimeToLive, ttl_s=10)],
+)
+def test_a_time_to_live_drops_what_has_room(policy):
+    store = Store(99, policy, stride=1)
+    times_s = [0, 9, 18, 29]
+    infos = [store.query("a", UNIT, [1, 2, 3], now_s=now_s)[1] for now_s in times_s]
+    assert [(each.reused_tokens, each.evictions) for each in infos] == [
+        (0, 0),
+        (2, 0),
+        (2, 0),
+        (0, 2),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("policy", "kept"), [("paged-lru", 0), ("examples.fair_share:FairShare", 4)]
+)
+def test_a_fair_share_protects_a_quiet_tenant(policy, kept):
+    store = Store(10, policy, stride=1)
+    store.query("quiet", UNIT, prompt(0, 5))
+    for seed in range(9):
+        store.query("busy", UNIT, prompt(seed, 9))
+    assert store.query("quiet", UNIT, prompt(0, 5))[1].reused_tokens == kept
+
+
+def test_each_policy_file_imports_its_own_neighbours(tmp_path):
+    for least_tokens in (1, 3):
+        (folder := tmp_path / str(least_tokens)).mkdir()
+        (folder / "limits.py").write_text(f"LEAST = {least_tokens}")
+        (folder / "mine.py").write_text(
+            "from kvcache import PagedPolicy\nfrom limits import LEAST\n"
+            "class Mine(PagedPolicy):\n    def admit(self, run): return run.stop >= LEAST"
+        )
+        store = Store(9, f"{folder}/mine.py:Mine", stride=1)
+        assert reuse(store, ["ab", "ab"]) == [0, 2 if least_tokens == 1 else 0]

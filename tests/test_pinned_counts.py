@@ -14,10 +14,10 @@ PINNED = {
     ("paged-s3fifo", "agent"): (626768, 963344),
     ("paged-s3fifo", "loop"): (0, 75520),
     ("adaptive", "chat"): (125056, 264800),
-    ("adaptive", "system-prompts"): (158320, 282256),
-    ("adaptive", "retrieval"): (137616, 195600),
+    ("adaptive", "system-prompts"): (157008, 277296),
+    ("adaptive", "retrieval"): (124032, 182864),
     ("adaptive", "agent"): (645104, 963344),
-    ("adaptive", "loop"): (40960, 165376),
+    ("adaptive", "loop"): (39936, 159744),
 }
 
 

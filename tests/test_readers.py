@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from kvcache import InputError
+from kvcache import InputError, Reading
 from kvcache.traces.read import read_trace
 from tests.support import kvcache_process, write_lines
 
@@ -68,7 +68,10 @@ def test_time_sorts_stably(tmp_path):
 
 def test_string_negative_and_wide_ids_stay_apart(tmp_path):
     ids = ["7", 7, -1, 2**64 - 1, 2**62, 2**63 - 1, "7", 2**64 - 1]
-    trace = read_trace([write_lines(tmp_path / "t", [block_row([each], 9) for each in ids])], 16)
+    trace = read_trace(
+        [write_lines(tmp_path / "t", [block_row([each], 9) for each in ids])],
+        Reading(block_size=16),
+    )
     read = [each.tokens[0] for each in trace.requests]
     assert [read.index(each) for each in read] == [ids.index(each) for each in ids]
 
@@ -123,7 +126,9 @@ def test_sessions_of_whole_prompts_are_read(tmp_path):
         ([conversation([{**turn(0, [1]), "in": 999}])], None, r"requests\[0\].hash_ids"),
         ([conversation([], "shared")], None, "field hash_id_scope"),
         ([{"scope": "a", "tokens": [1, -2]}], None, r"field tokens: tokens\[1\] is -2"),
-        ([{"scope": "", "tokens": [1]}], None, "field scope"),
+        ([{"input_length": 9, "output_length": 1}], None, "Lengths can't give a hit rate"),
+        ([*ROWS, {"timestamp": 9, "input_length": 9}], None, "line 3, field hash_ids: missing"),
+        ([{"tokens": [1], "ts": "01/02/2026"}], None, "field ts: expected a number, or an ISO"),
         ([{"scope": "a", "tokens": [1]}], 16, "--block-size is for block ids"),
         ([{"prompt": "Hello"}], None, "needs a tokenizer"),
         ([{"name": "x"}], None, "match no trace format"),
@@ -132,7 +137,7 @@ def test_sessions_of_whole_prompts_are_read(tmp_path):
 )
 def test_a_bad_row_names_its_place(tmp_path, rows, block_size, message):
     with pytest.raises(InputError, match=message):
-        read_trace([write_lines(tmp_path / "t.jsonl", rows)], block_size)
+        read_trace([write_lines(tmp_path / "t.jsonl", rows)], Reading(block_size=block_size))
 
 
 @pytest.mark.parametrize(
@@ -157,5 +162,5 @@ def test_a_bad_file_names_the_cause(tmp_path, content, message):
 
 def test_formats_do_not_mix(tmp_path):
     tokens = write_lines(tmp_path / "b", [{"scope": "a", "tokens": [1]}])
-    with pytest.raises(InputError, match=r"this is scope and tokens, but .* is Mooncake"):
+    with pytest.raises(InputError, match=r"has text or tokens, but the log began with block ids"):
         read_trace([write_lines(tmp_path / "a", ROWS), tokens])

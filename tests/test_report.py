@@ -1,8 +1,9 @@
 import base64
-import json
+import random
 from xml.etree import ElementTree
 
-from kvcache.report.summary import summarise
+from kvcache.archive.read import open_archive
+from kvcache.report.run_rows import summarise
 from tests.support import prompt, write_lines
 
 
@@ -32,11 +33,11 @@ def test_a_users_text_stays_text(cli, page, tmp_path):
 
 
 def test_the_verdict_pairs_by_seed_and_round_and_ignores_work(default_run):
-    protocol = json.loads((default_run / "manifest.json").read_text())["protocol"]
-    results = json.loads((default_run / "results.json").read_text())
-    for trace in results["traces"]:
-        drift = trace["seed"] * 10 ** trace["round"]
-        for record in trace["requests"]:
-            record["time_ns"] = drift * {"none": 100, "all": 120, "longest": 100}[trace["policy"]]
-    words = {(row.policy, row.word) for row in summarise(protocol, results)}
+    archive = open_archive(default_run)
+    random.Random(1).shuffle(archive.results.traces)
+    for trace in archive.results.traces:
+        drift = trace.seed * 10**trace.round
+        for record in trace.requests:
+            record.time_ns = drift * {"none": 100, "all": 120, "longest": 100}[trace.policy]
+    words = {(row.policy, row.word) for row in summarise(archive)}
     assert words == {("none", "baseline"), ("all", "slower"), ("longest", "no clear difference")}

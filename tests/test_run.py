@@ -9,7 +9,7 @@ import time
 import numpy as np
 import pytest
 
-from kvcache import POLICIES, Decoder
+from kvcache import POLICIES, Decoder, Reading, audit_run, run_experiment
 from kvcache.stats import judge
 from kvcache.units import format_size, parse_size
 from tests.expected import GRID
@@ -57,6 +57,16 @@ def test_every_policy_runs_and_passes_its_audit(cli, tmp_path):
     assert "CheapestFirst: not replayed" in audit
 
 
+def test_away_from_the_reference_the_budgets_fit_the_policies_that_run(tmp_path):
+    small = {"traces": ["chat"], "seeds": [7], "repeats": 1, "reading": Reading(requests=30)}
+    paged = run_experiment(tmp_path / "paged", **small)
+    assert [row.policy for row in paged.rows[:6]] == ["none", *list(POLICIES)[3:]]
+    mixed = run_experiment(tmp_path / "mixed", policies=["all", "lru"], **small)
+    fitting = {row.policy for row in mixed.rows if row.working_set_bytes <= row.budget_bytes}
+    assert fitting == {"none", "all", "paged-lru"}
+    assert audit_run(tmp_path / "mixed").fault is None
+
+
 def test_block_ids_become_tokens_that_keep_the_sharing(cli, tmp_path):
     rows = [([1, 2, 3], 1100), ([1, 2, 4], 1536), ([9, 2], 1000), ([1, 2, 4, 5], 2000)]
     path = write_lines(tmp_path / "log", [{"hash_ids": i, "input_length": n} for i, n in rows])
@@ -78,7 +88,7 @@ def test_wrong_states_get_no_time_and_fail(cli, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--policies", "lru"], "unknown policy 'lru'"),
+        (["--policies", "mru"], "unknown policy 'mru'"),
         (["--traces", "nope"], "nope is no file"),
         (["--budgets", "16K"], "'16K' is not a size"),
         (["--seeds", "1,,2"], "empty item"),
@@ -87,6 +97,7 @@ def test_wrong_states_get_no_time_and_fail(cli, tmp_path, monkeypatch):
         (["--device", "cuda"], "--device is for a run with --model"),
         (["--dim", "99999"], "past the limit"),
         (["--traces", "agent", "--requests", "9000"], "shorten it with"),
+        (["--traces", "agent", "--requests", "1900000"], "shorten it with"),
     ],
 )
 def test_bad_flags_are_named_and_write_nothing(cli, tmp_path, flags, message):

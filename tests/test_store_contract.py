@@ -1,7 +1,10 @@
 """What every policy must do. Most cases are faults that other prefix caches have shipped."""
 
 import gc
+import sys
 import tracemalloc
+import weakref
+from linecache import getline
 
 import numpy as np
 import pytest
@@ -178,7 +181,7 @@ def test_a_bad_scope_is_named(model, policy, scope):
         ({"budget": -1}, "budget must be at least 0"),
         ({"budget": 1.5}, "budget must be an integer"),
         ({"budget": 1, "stride": 0}, "stride"),
-        ({"budget": 1, "policy": "lru"}, "'lru'.*" + ", ".join(POLICIES)),
+        ({"budget": 1, "policy": "mru"}, "'mru'.*" + ", ".join(POLICIES)),
     ],
 )
 def test_bad_settings_are_named(arguments, message):
@@ -196,3 +199,60 @@ def test_running_out_of_memory_leaves_a_store_that_works(model, caching_policy, 
         with pytest.raises(MemoryError):
             store.query("a", model, P)
     assert [reused(store, model, P) for _ in range(2)] == [0, 60]
+
+
+@pytest.mark.parametrize("action", ["query", "clear one", "clear all"])
+def test_ctrl_c_at_any_line_leaves_a_store_that_is_right(model, caching_policy, action):
+    class Interrupter:
+        lines_left = 0
+
+        def __call__(self, frame, event, _):
+            # Not on the `with` line itself: no Python program can guard a lock's own exit.
+            if event == "line" and "with self._lock" not in getline(
+                frame.f_code.co_filename, frame.f_lineno
+            ):
+                self.lines_left -= 1
+                if self.lines_left < 0:
+                    raise KeyboardInterrupt
+            return self if "kvcache" in frame.f_code.co_filename else None
+
+    interrupter, earlier = Interrupter(), sys.gettrace()
+    for lines in range(0, 10_000, 1 if action != "query" else 3):
+        store = Store(24 * TOKEN_BYTES, caching_policy)
+        for scope, tokens in [("a", P[:9]), ("b", P[:5]), ("a", P[:4] + P[20:25])]:
+            store.query(scope, model, tokens)
+        interrupter.lines_left = lines
+        sys.settrace(interrupter)
+        try:
+            if action == "query":
+                store.query("a", model, P[:4] + P[30:43])
+            else:
+                store.clear("a" if action == "clear one" else None)
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(earlier)
+        held_bytes = sum(store.totals(scope).resident_bytes for scope in "ab")
+        assert 0 <= held_bytes == store.resident_bytes <= store.budget
+        for tokens in (P[:9], P[:4] + P[30:43], P[:9]):
+            reused(store, model, tokens)
+        if interrupter.lines_left >= 0:
+            break
+    assert 3 < lines < 9000
+
+
+def test_a_deleted_store_frees_its_kv_without_the_collector(model, caching_policy, monkeypatch):
+    pieces, cut = [], Decoder.cut
+    monkeypatch.setattr(
+        Decoder, "cut", lambda *call: pieces.append(weakref.ref(piece := cut(*call))) or piece
+    )
+    gc.disable()
+    try:
+        store = Store(AMPLE_BYTES, caching_policy)
+        for tokens in (P[:9], P[:33], P[:50]):
+            store.query("a", model, tokens)
+        assert any(each() is not None for each in pieces)
+        del store
+        assert all(each() is None for each in pieces)
+    finally:
+        gc.enable()

@@ -3,10 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from statistics import median
+from functools import partial
 from typing import Any, NamedTuple
 
 from asvtools.gate.commits import Built
+from kvcache.measure.turns import time_ratio
 from kvcache.stats import judge
 
 # +1 where more is better. The error has no direction: above its tolerance a benchmark breaks.
@@ -97,12 +98,8 @@ def check_times(base: Built, head: Built) -> list[Finding]:
             # The same benchmark code on both sides.
             known, still_known = old.ask("prepare", head.suite), new.ask("prepare", head.suite)
             for work in (each for each in known if each in still_known):
-                turns = []
-                for turn in range(_TURNS):
-                    order = (old, new) if turn % 2 else (new, old)
-                    elapsed_ns = {worker: worker.ask("time", work) for worker in order}
-                    turns.append(elapsed_ns[new] / elapsed_ns[old])
-                ratios[work].append(median(turns))
+                time_new, time_old = (partial(worker.ask, "time", work) for worker in (new, old))
+                ratios[work].append(time_ratio(time_new, time_old, duration_s=0, rounds=_TURNS))
     lost = [work for work in known if work not in still_known]
     findings = [Finding(True, f"time: {work}", "skipped", "does not run") for work in lost]
     for work, each in ratios.items():

@@ -7,29 +7,29 @@ import subprocess
 import time
 from datetime import UTC, datetime
 from importlib import metadata
-from typing import Any
 
 import numpy as np
 from threadpoolctl import threadpool_info
 
 from kvcache.archive.format import PACKAGE, sha256, source_names
+from kvcache.archive.schema import Provenance
 
 
-def provenance() -> dict[str, Any]:
+def provenance() -> Provenance:
     blas = np.show_config("dicts")["Build Dependencies"]["blas"]
     commit, dirty = _commit()
-    return {
-        "started": datetime.now(UTC).isoformat(timespec="seconds"),
-        "commit": commit,
-        "dirty": dirty,
-        "python": platform.python_version(),
-        "numpy": np.__version__,
-        "blas": f"{blas['name']} {blas.get('version', '')}".strip(),
-        "threads": {pool["internal_api"]: pool["num_threads"] for pool in threadpool_info()},
-        "system": f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores",
-        "timer_resolution_s": time.get_clock_info("perf_counter").resolution,
-        "sources": {name: sha256(PACKAGE.parent / name) for name in source_names(PACKAGE)},
-    }
+    return Provenance(
+        started=datetime.now(UTC).isoformat(timespec="seconds"),
+        commit=commit,
+        dirty=dirty,
+        python=platform.python_version(),
+        numpy=np.__version__,
+        blas=f"{blas['name']} {blas.get('version', '')}".strip(),
+        threads={pool["internal_api"]: pool["num_threads"] for pool in threadpool_info()},
+        system=f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores",
+        timer_resolution_s=time.get_clock_info("perf_counter").resolution,
+        sources={name: sha256(PACKAGE.parent / name) for name in source_names(PACKAGE)},
+    )
 
 
 def _commit() -> tuple[str | None, bool | None]:

@@ -10,10 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from msgspec import to_builtins
 
-from kvcache.archive.format import ARRAYS, FORMAT_VERSION, MANIFEST, RESULTS, sha256
+from kvcache.archive.format import ARRAYS, MANIFEST, RESULTS, prompts_digest, sha256
+from kvcache.archive.schema import Asked, Manifest, Prompts, PromptsFacts, Results
 from kvcache.errors import InputError
 from kvcache.files import write_whole
+from kvcache.traces.trace import Trace
 
 
 def require_new(folder: Path) -> None:
@@ -38,13 +41,22 @@ def staged(folder: Path) -> Iterator[Path]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
+def list_prompts(seed: int, name: str, trace: Trace) -> tuple[Prompts, PromptsFacts]:
+    """For the results, and what the manifest says of them."""
+    asked = [Asked(each.scope, np.asarray(each.tokens).tolist()) for each in trace.requests]
+    facts = PromptsFacts(
+        seed, name, trace.format, list(trace.notes), len(asked), prompts_digest(asked)
+    )
+    return Prompts(seed, name, asked), facts
+
+
 def write_archive(
-    folder: Path, manifest: dict[str, Any], results: dict[str, Any], arrays: dict[str, Any]
+    folder: Path, manifest: Manifest, results: Results, arrays: dict[str, Any]
 ) -> None:
-    write_whole(folder / RESULTS, json.dumps(results, separators=(",", ":")).encode())
+    """The manifest gains the hashes of the other files."""
+    write_whole(folder / RESULTS, json.dumps(to_builtins(results), separators=(",", ":")).encode())
     packed = io.BytesIO()
     np.savez(packed, **arrays)
     write_whole(folder / ARRAYS, packed.getvalue())
-    hashes = {name: sha256(folder / name) for name in (RESULTS, ARRAYS)}
-    manifest = {"format_version": FORMAT_VERSION, **manifest, "files": hashes}
-    write_whole(folder / MANIFEST, json.dumps(manifest, indent=1).encode())
+    manifest.files = {name: sha256(folder / name) for name in (RESULTS, ARRAYS)}
+    write_whole(folder / MANIFEST, json.dumps(to_builtins(manifest), indent=1).encode())

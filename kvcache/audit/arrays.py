@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from kvcache.archive.format import ARRAYS, MAX_FILE_BYTES, DamagedArchiveError
-from kvcache.audit.ledger import require
+from kvcache.archive.format import ARRAYS, MAX_FILE_BYTES, DamagedArchiveError, require
+from kvcache.archive.schema import RequestRecord, TraceRecord
 
 
-def check_arrays(path: Path, traces: list[dict[str, Any]]) -> int:
+def check_arrays(path: Path, traces: list[TraceRecord]) -> int:
     """Return the number of arrays checked."""
     first_round = {
         f"{trace_index}-{index}": record
         for trace_index, trace in enumerate(traces)
-        if trace["round"] == 0
-        for index, record in enumerate(trace["requests"])
+        if trace.round == 0
+        for index, record in enumerate(trace.requests)
     }
     expected = {f"{name}-{side}" for name in first_round for side in ("served", "recomputed")}
     try:
@@ -36,16 +36,18 @@ def check_arrays(path: Path, traces: list[dict[str, Any]]) -> int:
     return len(expected)
 
 
-def _check_pair(name: str, served: Any, recomputed: Any, record: dict[str, Any]) -> None:
+def _check_pair(name: str, served: Any, recomputed: Any, record: RequestRecord) -> None:
     require(
         served.ndim == 2
+        and served.size
+        and served.dtype.kind == recomputed.dtype.kind == "f"
         and served.shape == recomputed.shape
-        and 0 < len(served) <= record["computed_tokens"],
-        f"the arrays {name} have the wrong shape",
+        and 0 < len(served) <= record.computed_tokens,
+        f"the arrays {name} have the wrong shape or type",
     )
     error = float(np.max(np.abs(served - recomputed))) / max(float(np.max(np.abs(recomputed))), 1.0)
-    recorded = [record["kept_error"]]
-    if len(served) == record["computed_tokens"]:
-        recorded.append(record["error"])
+    recorded = [record.kept_error]
+    if len(served) == record.computed_tokens:
+        recorded.append(record.error)
     for claim in recorded:
-        require(error == claim, f"the arrays {name} differ by {error:.3g}, not by {claim:.3g}")
+        require(error == claim, f"the arrays {name} differ by {error:.3g}, not by {claim}")

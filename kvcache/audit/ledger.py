@@ -2,15 +2,10 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
 
-from kvcache.archive.format import DamagedArchiveError
+from kvcache.archive.format import require
+from kvcache.archive.schema import EventRecord, ModelFacts, RequestRecord
 from kvcache.audit.prefixes import Outcome, Prompt
-
-
-def require(holds: object, fault: str) -> None:
-    if not holds:
-        raise DamagedArchiveError(fault)
 
 
 @dataclass
@@ -19,65 +14,64 @@ class Ledger:
     stores: str  # "nothing", "checkpoints" or "pages"
     budget_bytes: int
     stride: int
-    model: dict[str, Any]
+    model: ModelFacts
     _held: set[int] = field(default_factory=set)
     _held_bytes: int = 0
     _children: Counter[int] = field(default_factory=Counter)
 
-    def follow(self, index: int, record: dict[str, Any]) -> Outcome:
+    def follow(self, index: int, record: RequestRecord) -> Outcome:
         prompt = self.prompts[index]
-        require(record["scope"] == prompt.scope, f"its scope is not {prompt.scope!r}")
+        require(record.scope == prompt.scope, f"its scope is not {prompt.scope!r}")
         boundaries = enumerate(prompt.prefixes, 1)
         resident = max((count for count, prefix in boundaries if prefix in self._held), default=0)
         reused = copy_bytes = 0
         evicted: list[int] = []
         admitted: list[int] = []
-        for order, event in enumerate(record["events"]):
-            kind, stop = event["kind"], event["stop"]
+        for order, event in enumerate(record.events):
+            kind, stop = event.kind, event.stop
             entries = self._entries(index, event)
             if kind == "hit":
-                require(event["scope"] == prompt.scope, "a hit crosses scopes")
-                require(order == event["start"] == 0, "a hit must come first, and start at 0")
+                require(event.scope == prompt.scope, "a hit crosses scopes")
+                require(order == event.start == 0, "a hit must come first, and start at 0")
                 require(entries[-1][0] in prompt.prefixes, "a hit is not a prefix of the prompt")
                 require(entries[-1][0] in self._held, "a hit was not resident in its scope")
                 reused = stop // self.stride
             elif kind == "evict":
-                evicted += self._evict(entries, event["size_bytes"])
+                evicted += self._evict(entries, event.size_bytes)
             elif kind == "admit":
-                require(event["origin"] == index, "it admits tokens of another request")
-                admitted += self._admit(entries, event["size_bytes"])
-            else:
-                require(kind == "skip", f"it has an event of the unknown kind {kind!r}")
-            copy_bytes += event["size_bytes"] if kind in ("hit", "admit") else 0
+                require(event.origin == index, "it admits tokens of another request")
+                admitted += self._admit(entries, event.size_bytes)
+            copy_bytes += event.size_bytes if kind in ("hit", "admit") else 0
         require(reused == resident, "it did not reuse the longest resident prefix")
 
         computed_tokens = prompt.length - reused * self.stride
-        padded = [size for size in self.model["padded_lengths"] if size >= computed_tokens]
+        padded = [size for size in self.model.padded_lengths if size >= computed_tokens]
         recomputed = {
             "reused_tokens": reused * self.stride,
             "computed_tokens": computed_tokens,
-            "projected_rows": min(padded, default=computed_tokens) * self.model["rows_per_token"],
+            "projected_rows": min(padded, default=computed_tokens) * self.model.rows_per_token,
             "evictions": len(evicted),
             "copy_bytes": copy_bytes,
             "resident_bytes": self._held_bytes,
         }
         for name, value in recomputed.items():
-            require(record[name] == value, f"{name} is {record[name]!r}, but should be {value}")
+            found = getattr(record, name)
+            require(found == value, f"{name} is {found!r}, but should be {value}")
         return Outcome(reused, evicted, admitted)
 
-    def _entries(self, index: int, event: dict[str, Any]) -> list[tuple[int, int | None]]:
+    def _entries(self, index: int, event: EventRecord) -> list[tuple[int, int | None]]:
         """Each checkpoint or page of an event, with the page that it hangs from."""
         require(self.stores != "nothing", "a policy that stores nothing has an event")
-        kind, start, stop = event["kind"], event["start"], event["stop"]
-        require(0 <= event["origin"] <= index, f"its {kind} event names a later request")
-        origin = self.prompts[event["origin"]]
-        require(origin.scope == event["scope"], f"its {kind} event crosses scopes")
+        kind, start, stop = event.kind, event.start, event.stop
+        require(0 <= event.origin <= index, f"its {kind} event names a later request")
+        origin = self.prompts[event.origin]
+        require(origin.scope == event.scope, f"its {kind} event crosses scopes")
         require(
             start % self.stride == stop % self.stride == 0 and 0 <= start < stop < origin.length,
             f"its {kind} event is not between two boundaries",
         )
         require(
-            event["size_bytes"] == (stop - start) * self.model["bytes_per_token"],
+            event.size_bytes == (stop - start) * self.model.bytes_per_token,
             f"its {kind} event has the wrong size",
         )
         prefixes = origin.prefixes

@@ -1,7 +1,8 @@
 """Name every prefix of a trace by a number."""
 
 from dataclasses import dataclass
-from typing import Any
+
+from kvcache.archive.schema import Asked
 
 
 @dataclass(frozen=True)
@@ -12,11 +13,11 @@ class Prompt:
     prefixes: list[int]
 
 
-def number_prefixes(requests: list[dict[str, Any]], stride: int) -> list[Prompt]:
+def number_prefixes(requests: list[Asked], stride: int) -> list[Prompt]:
     numbers: dict[tuple[object, ...], int] = {}
     prompts = []
     for request in requests:
-        scope, tokens = str(request["scope"]), request["tokens"]
+        scope, tokens = request.scope, request.tokens
         prefixes: list[int] = []
         for end in range(stride, len(tokens), stride):
             name = (prefixes[-1] if prefixes else scope, *tokens[end - stride : end])

@@ -1,27 +1,22 @@
 """`kvcache audit`."""
 
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 
-from kvcache.archive.format import PACKAGE, DamagedArchiveError
-from kvcache.audit.audit import NOT_PROVED, audit
 from kvcache.cli.terminal import say
-from kvcache.errors import InputError
+from kvcache.commands.audit import audit_run
 
 
-def add_flags(audit: ArgumentParser) -> None:
-    audit.add_argument("folder", type=Path, metavar="DIR")
-    audit.add_argument("--source", type=Path, help="a checkout of the commit that made the run")
+def add_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="DIR")
+    parser.add_argument("--source", help="a checkout of the commit that made the run")
 
 
 def main(arguments: Namespace) -> int:
-    if arguments.source and not (arguments.source / "kvcache").is_dir():
-        raise InputError(f"--source {arguments.source} holds no kvcache folder")
-    try:
-        for passed in audit(arguments.folder, arguments.source or PACKAGE.parent):
-            say(f"ok: {passed}")
-    except DamagedArchiveError as error:
-        say(f"FAILED: {error}")
+    result = audit_run(arguments.folder, arguments.source)
+    for line in result.passed:
+        say(f"ok: {line}")
+    if result.fault:
+        say(f"FAILED: {result.fault}")
         return 1
-    say("", "The audit passed. It did not prove:", *(f"- {claim}" for claim in NOT_PROVED))
+    say("", "The audit passed. It did not prove:", *(f"- {claim}" for claim in result.not_proved))
     return 0

@@ -1,13 +1,14 @@
 """Converters for the flags that several commands have."""
 
-from argparse import ArgumentTypeError
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
+from inspect import signature
 from typing import Any
 
 from kvcache.errors import InputError
 from kvcache.units import parse_size
 
-POLICIES_HELP = "names, or file.py:Class for your own"
+POLICIES_HELP = "names, or file.py:Class for your own, each with any :setting=value"
 
 
 def at_least(minimum: int) -> Callable[[str], int]:
@@ -34,3 +35,30 @@ def list_of(convert: Callable[[str], Any]) -> Callable[[str], list[Any]]:
         return list(dict.fromkeys(map(convert, parts)))
 
     return split
+
+
+def flags_for(command: Callable[..., object], arguments: Namespace) -> dict[str, Any]:
+    """A command's function takes its flags under their own names."""
+    names = signature(command).parameters
+    return {name: value for name, value in vars(arguments).items() if name in names}
+
+
+def add_model_flags(parser: ArgumentParser, positional: bool = False) -> None:
+    add = parser.add_argument
+    add(
+        "model" if positional else "--model",
+        metavar="MODEL",
+        help="a Hugging Face name, a folder or a config.json",
+    )
+    add(
+        "--tp",
+        type=at_least(1),
+        default=1,
+        metavar="N",
+        help="GPUs that share the model; sizes are their sum (1)",
+    )
+    add(
+        "--kv-dtype",
+        metavar="D",
+        help="such as fp8 or bf16 (16 bits, unless the checkpoint says 8)",
+    )

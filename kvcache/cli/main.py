@@ -7,15 +7,18 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from importlib import import_module
 
+from kvcache import __version__
 from kvcache.errors import InputError
+from kvcache.parallel import WorkerDiedError
 from kvcache.units import printable
 
 # Each has a module of its name, with `add_flags` and `main`.
 _COMMANDS = {
+    "size": "the KV that a model keeps for each token",
+    "replay": "hit rate against budget, for a request log",
     "run": "time policies against recomputation, with evidence",
     "audit": "check a run independently",
     "report": "write a run's report.html",
-    "replay": "hit rate against budget, for a request log",
 }
 
 
@@ -25,6 +28,7 @@ def _parse(argv: Sequence[str]) -> Namespace:
         description="Does a prefix KV cache make LLM requests wait less?",
         epilog="Lists are comma-separated. Sizes are bytes, or take a unit, as in 16KiB.",
     )
+    parser.add_argument("--version", action="version", version=f"kvcache {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in _COMMANDS.items():
         flags = commands.add_parser(name, help=summary)
@@ -46,8 +50,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (InputError, OSError) as error:
+    except (InputError, OSError, WorkerDiedError) as error:
         print(f"kvcache {arguments.command}: {printable(str(error))}", file=sys.stderr)
+        return 2
+    except MemoryError as error:
+        error.__traceback__ = None  # its frames hold what filled the memory
+        advice = "Try fewer --requests, or a smaller budget"
+        print(f"kvcache {arguments.command}: out of memory. {advice}.", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print(f"kvcache {arguments.command}: interrupted", file=sys.stderr)

@@ -1,199 +1,206 @@
 """`kvcache replay`."""
 
 import csv
-import gc
-import json
 import sys
 from argparse import ArgumentParser, Namespace
+from itertools import groupby
 from pathlib import Path
-from typing import Any
 
-from kvcache.cli.flags import POLICIES_HELP, at_least, list_of, size_bytes
-from kvcache.cli.inputs import find_trace
-from kvcache.cli.terminal import print_table, progress, say
+from kvcache.cli.flags import (
+    POLICIES_HELP,
+    add_model_flags,
+    at_least,
+    flags_for,
+    list_of,
+    size_bytes,
+)
+from kvcache.cli.reading import add_reading_flags, reading_of
+from kvcache.cli.terminal import print_json, print_table, progress, say
+from kvcache.commands.replay import GOAL_SHARE, replay_log
 from kvcache.errors import InputError
 from kvcache.files import write_whole
-from kvcache.measure.replay import OPTIMAL, Replay
-from kvcache.models.sizing import KV_DTYPE_BYTES, KvSize, kv_size
-from kvcache.policies.paged import PagedPolicy
-from kvcache.policies.registry import POLICIES, find_policy
-from kvcache.units import format_size, printable
+from kvcache.replay.results import Group, HitRate, ReplayResult
+from kvcache.units import format_size, printable, spreadsheet_safe
 
-_GOAL_SHARE = 0.9
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+_GROUPS_SHOWN, _BUDGETS_A_GROUP = 20, 4
 
 
-def add_flags(replay: ArgumentParser) -> None:
-    add = replay.add_argument
-    add("traces", nargs="+", metavar="TRACE", help="files, folders, - or a workload's name")
-    add("--bytes-per-token", type=size_bytes, metavar="N", help="KV bytes for one token")
-    add("--model", help="a Hugging Face name, a folder or a config.json: its size and tokenizer")
-    add("--kv-dtype", choices=list(KV_DTYPE_BYTES), help="with --model (the config's)")
-    add("--budgets", type=list_of(size_bytes), help="(powers of two, up to the working set)")
+def add_flags(parser: ArgumentParser) -> None:
+    parser.description = "Serve a log from one shared cache, one request at a time, and count hits."
+    add = parser.add_argument
+    add("logs", nargs="+", metavar="LOG", help="files, folders, - or a workload's name")
+    add_model_flags(parser)
+    add(
+        "--bytes-per-token",
+        type=size_bytes,
+        metavar="N",
+        help="KV for one token, in place of --model's",
+    )
+    add("--budgets", type=list_of(str), help="as in 64GiB or 8192tokens (where the curve rises)")
     add("--policies", type=list_of(str), help=f"{POLICIES_HELP} (the paged ones, and optimal)")
-    add("--block-size", type=at_least(1), help="tokens in a block, if the file does not tell")
-    add("--stride", type=at_least(1), help="tokens in a page, for traces of tokens or text (16)")
+    add("--prompts-only", action="store_true", help="do not cache replies")
+    add(
+        "--by",
+        type=list_of(str),
+        action="extend",
+        default=[],
+        metavar="FIELD",
+        help="hit rates for each value of a field, such as a tenant",
+    )
+    add("--stride", type=at_least(1), metavar="N", help="tokens in a page, for tokens or text (16)")
     add("--warmup", type=float, default=0.0, help="the share of requests not counted (0)")
-    add("--requests", type=at_least(1), help="the first N; for a workload, how many (2000)")
     add("--seed", type=at_least(0), default=7, help="for a workload (7)")
-    add("--jobs", type=at_least(1), help="processes for a long sweep (all cores)")
+    add("--jobs", type=at_least(1), metavar="N", help="processes for a long sweep (all cores)")
     add("--plot", type=Path, metavar="FILE", help="also draw the curves: .png, .svg or .pdf")
-    add = replay.add_mutually_exclusive_group().add_argument
+    add = parser.add_mutually_exclusive_group().add_argument
     add("--json", action="store_true", help="print JSON")
     add("--csv", action="store_true", help="print CSV")
+    add_reading_flags(parser)
 
 
 def main(arguments: Namespace) -> int:
-    paged = [name for name, kind in POLICIES.items() if issubclass(kind, PagedPolicy)]
-    policies = arguments.policies or [*paged, OPTIMAL]
-    _check_flags(arguments, policies)
-    size = _kv_size(arguments)
-    replay = _load(arguments, size.bytes_per_token)
-    jobs = [
-        (policy, budget_bytes)
-        for policy in policies
-        for budget_bytes in sorted(arguments.budgets or replay.default_budgets())
-    ]
-    with progress("Replaying", len(jobs)) as advance:
-        hit_tokens = replay.hit_tokens(jobs, arguments.jobs, advance)
-    answer = _answer(replay, size, hit_tokens)
-    if arguments.json:
-        print(json.dumps(answer, indent=1))
-    elif arguments.csv:
-        _print_csv(answer)
-    else:
-        _print_summary(answer)
-    if arguments.plot:
-        _draw(answer, arguments.plot)
-    return 0
-
-
-def _check_flags(arguments: Namespace, policies: list[str]) -> None:
-    """Before the trace is read, which can take a while."""
-    for policy in policies:
-        if policy != OPTIMAL:
-            find_policy(policy)
     if plot := arguments.plot:
         if plot.suffix.lower() not in _PLOT_SUFFIXES:
             raise InputError(f"--plot {plot} must end in one of {', '.join(_PLOT_SUFFIXES)}")
         if not plot.parent.is_dir():
             raise InputError(f"--plot {plot}: there is no folder {plot.parent}")
-
-
-def _kv_size(arguments: Namespace) -> KvSize:
-    if arguments.bytes_per_token is not None:
-        if arguments.kv_dtype:
-            raise InputError("--kv-dtype has no effect beside --bytes-per-token")
-        return KvSize(arguments.bytes_per_token, "as given")
-    if arguments.model:
-        return kv_size(arguments.model, arguments.kv_dtype)
-    raise InputError("give --bytes-per-token or --model, so that budgets can be counted in bytes")
-
-
-def _load(arguments: Namespace, bytes_per_token: int) -> Replay:
-    gc.disable()  # all that is made here stays, so collections would only cost time
+    flags = flags_for(replay_log, arguments)
+    result = replay_log(**flags, reading=reading_of(arguments), progress=progress)
     try:
-        with progress("Reading", 2) as advance:
-            trace = find_trace(arguments.traces, arguments, arguments.seed, default_count=2000)
-            if trace.block_size and arguments.stride:
-                raise InputError("--stride is for tokens or text: here a page is one block")
-            advance()
-            return Replay(trace, bytes_per_token, arguments.stride or 16, arguments.warmup)
-    finally:
-        gc.freeze()
-        gc.enable()
+        (print_json if arguments.json else _print_csv if arguments.csv else _print_summary)(result)
+    finally:  # a reader such as `head` may have stopped listening
+        if plot:
+            _draw(result, plot)
+    return 0
 
 
-def _answer(replay: Replay, size: KvSize, hit_tokens: dict[tuple[str, int], int]) -> dict[str, Any]:
-    trace, reuse = replay.trace, replay.reuse
-    goal_tokens = _GOAL_SHARE * reuse.ceiling_tokens
-    reaching = {
-        policy: min(
-            (job[1] for job, hit in hit_tokens.items() if job[0] == policy and hit >= goal_tokens),
-            default=None,
-        )
-        for policy, _ in hit_tokens
-    }
-    reaching["paged-lru"] = reuse.lru_pages_for(goal_tokens) * replay.page_bytes
-    return {
-        "trace": trace.name,
-        "format": trace.format,
-        "notes": list(trace.notes),
-        "requests": len(trace.requests),
-        "warmup_requests": replay.warmup_requests,
-        "scopes": len({request.scope for request in trace.requests}),
-        "block_size": reuse.page_tokens,
-        "bytes_per_token": size.bytes_per_token,
-        "bytes_per_token_from": size.derivation,
-        "working_set_bytes": replay.working_set_bytes,
-        "ceiling": reuse.ceiling_tokens / reuse.total_tokens,
-        "budget_bytes_for_90_percent_of_ceiling": reaching,
-        "results": [
-            {
-                "policy": policy,
-                "budget_bytes": budget_bytes,
-                "hit_tokens": tokens,
-                "total_tokens": reuse.total_tokens,
-                "hit_rate": tokens / reuse.total_tokens,
-            }
-            for (policy, budget_bytes), tokens in hit_tokens.items()
-        ],
-    }
+def _curves(rows: list[HitRate]) -> dict[str, list[HitRate]]:
+    return {policy: list(own) for policy, own in groupby(rows, lambda row: row.policy)}
 
 
-def _curves(answer: dict[str, Any]) -> dict[str, list[tuple[int, float]]]:
-    curves: dict[str, list[tuple[int, float]]] = {}
-    for row in answer["results"]:
-        curves.setdefault(row["policy"], []).append((row["budget_bytes"], row["hit_rate"]))
-    return curves
-
-
-def _print_csv(answer: dict[str, Any]) -> None:
-    writer = csv.DictWriter(sys.stdout, [*answer["results"][0], "ceiling"], lineterminator="\n")
-    writer.writeheader()
-    for row in answer["results"]:
-        policy = printable(row["policy"])
-        if policy.startswith(("=", "+", "-", "@")):  # a spreadsheet would run it as a formula
-            policy = f"'{policy}"
-        writer.writerow({**row, "policy": policy, "ceiling": answer["ceiling"]})
-    for note in answer["notes"]:
+def _print_csv(result: ReplayResult) -> None:
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    headings = ["policy", "budget_bytes", "hit_tokens", "total_tokens", "hit_rate", "ceiling"]
+    writer.writerow([*headings, "field", "value"] if result.groups else headings)
+    parts: list[ReplayResult | Group] = [result, *result.groups]
+    for part in parts:
+        names = [part.field, part.value or ""] if isinstance(part, Group) else ["", ""]
+        for row in part.results:
+            figures = [
+                row.budget_bytes,
+                row.hit_tokens,
+                row.total_tokens,
+                row.hit_rate,
+                part.ceiling,
+            ]
+            labels = map(spreadsheet_safe, names if result.groups else [])
+            writer.writerow([spreadsheet_safe(row.policy), *figures, *labels])
+    for note in [*_skipped(result), *result.notes]:
         print(printable(note), file=sys.stderr)
 
 
-def _print_summary(answer: dict[str, Any]) -> None:
-    warmup = answer["warmup_requests"]
-    say(
-        f"Trace        {answer['trace']} ({answer['format']})",
-        f"Requests     {answer['requests']:,}"
-        + (f", the first {warmup:,} not counted" if warmup else ""),
-        f"Block size   {answer['block_size']:,} tokens",
-        f"Scopes       {answer['scopes']:,}",
-        f"KV a token   {answer['bytes_per_token']:,} bytes: {answer['bytes_per_token_from']}",
-        f"Working set  {format_size(answer['working_set_bytes'])}",
-        *answer["notes"],
-        "",
-        "Token hit rate, which is work saved and not time saved:",
+def _skipped(result: ReplayResult) -> list[str]:
+    reasons = "; ".join(
+        f"{reason}: {count:,}" for reason, count in result.skipped_by_reason.items()
     )
-    curves = _curves(answer)
+    return [f"Skipped      {result.skipped:,} ({reasons})"] if result.skipped else []
+
+
+def _print_summary(result: ReplayResult) -> None:
+    warmup, checkpoint = result.warmup_requests, format_size(result.checkpoint_bytes)
+    say(
+        f"Trace        {result.trace} ({result.format})",
+        f"Requests     {result.requests:,}"
+        + (f", the first {warmup:,} not counted" if warmup else ""),
+        *_skipped(result),
+        f"Page         {result.block_size:,} tokens",
+        f"Scopes       {result.scopes:,}",
+        f"KV a token   {result.bytes_per_token:,} bytes: {result.bytes_per_token_from}",
+        *([f"Checkpoint   {checkpoint}"] if result.checkpoint_bytes else []),
+        f"Working set  {format_size(result.working_set_bytes)}",
+        "",
+        *result.notes,
+        "",
+        "Token hit rate of one shared cache, serving one request at a time.",
+        "This is work saved, and not time saved.",
+    )
+    curves = _curves(result.results)
     rows = [
-        [format_size(row[0][0]), *(f"{rate:.2%}" for _, rate in row), f"{answer['ceiling']:.2%}"]
+        [row[0].budget, *(f"{each.hit_rate:.2%}" for each in row), f"{result.ceiling:.2%}"]
         for row in zip(*curves.values(), strict=True)
     ]
     print_table(["budget", *curves, "ceiling"], rows, text_columns=set())
-    if not answer["ceiling"]:
+    if (repeated := result.ceiling_if_replies_repeat) is not None:
+        say(
+            "",
+            "Block ids do not show whether later turns repeat replies. If they do, the ceiling is "
+            f"about {100 * (repeated - result.ceiling):.1f} points higher, at {repeated:.2%}.",
+        )
+    if logged := result.logged:
+        say(
+            "",
+            f"The server logged {logged.hit_rate:.2%} of tokens as cached, over the "
+            f"{logged.requests:,} requests that have a count. "
+            f"Our ceiling for them is {logged.ceiling:.2%}.",
+        )
+    for field, groups in groupby(result.groups, lambda group: group.field):
+        _print_groups(field, list(groups))
+    _print_goal(result)
+
+
+def _print_groups(field: str, groups: list[Group]) -> None:
+    policy, curve = next(iter(_curves(groups[0].results).items()))
+    # The first policy's rows come first, so these positions hold for every group.
+    shown = sorted(
+        {
+            round(step * (len(curve) - 1) / (_BUDGETS_A_GROUP - 1))
+            for step in range(_BUDGETS_A_GROUP)
+        }
+    )
+    say("", f"By {field}, with {policy}. All groups share the one cache. --json has every figure.")
+    print_table(
+        [field, "requests", "tokens", *(curve[at].budget for at in shown), "ceiling"],
+        (
+            [
+                "(none)" if group.value is None else group.value[:60],
+                f"{group.requests:,}",
+                f"{group.total_tokens:,}",
+                *(f"{group.results[at].hit_rate:.2%}" for at in shown),
+                f"{group.ceiling:.2%}",
+            ]
+            for group in groups[:_GROUPS_SHOWN]
+        ),
+        text_columns={0},
+    )
+    if len(groups) > _GROUPS_SHOWN:
+        say(f"{len(groups) - _GROUPS_SHOWN:,} smaller groups are not shown.")
+
+
+def _print_goal(result: ReplayResult) -> None:
+    goal = f"90% of the ceiling ({GOAL_SHARE * result.ceiling:.2%})"
+    if not result.ceiling:
         say("", "No request reuses a page, so no budget helps.")
-        return
-    say("", f"The budget that reaches 90% of the ceiling ({_GOAL_SHARE * answer['ceiling']:.2%}):")
-    for policy, budget_bytes in answer["budget_bytes_for_90_percent_of_ceiling"].items():
-        if budget_bytes is None:
-            say(f"  {policy}: none of those above")
-        else:
-            how = "the least that does" if policy == "paged-lru" else "the least of those above"
-            say(f"  {policy}: {format_size(budget_bytes)}, {how}")
+    elif result.sessions_spread:
+        say(
+            "",
+            f"The budget in which paged-lru reaches {goal} depends on how many conversations are "
+            "open at once, which the log does not say. Give yours with --sessions.",
+        )
+        rows = [[f"{each.sessions:,}", each.budget or "never"] for each in result.sessions_spread]
+        print_table(["open at once", "budget"], rows, text_columns=set())
+    else:
+        say("", f"The smallest budget that reaches {goal}, to within 6%:")
+        for policy, budget in result.budget_for_90_percent_of_ceiling.items():
+            say(f"  {policy}: {budget or 'no budget does'}")
 
 
-def _draw(answer: dict[str, Any], path: Path) -> None:
+def _draw(result: ReplayResult, path: Path) -> None:
     from kvcache.report import plots
 
-    figure = plots.hit_rate_curves(_curves(answer), answer["ceiling"], answer["trace"])
+    curves = {
+        policy: [(row.budget_bytes, row.hit_rate) for row in rows]
+        for policy, rows in _curves(result.results).items()
+    }
+    figure = plots.hit_rate_curves(curves, result.ceiling, result.trace)
     write_whole(path, plots.render(figure, path.suffix[1:].lower()))

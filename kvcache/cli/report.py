@@ -1,44 +1,50 @@
 """`kvcache report`, which is also how `kvcache run` ends."""
 
 from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Sequence
 from itertools import groupby
-from pathlib import Path
 
-from kvcache.archive.format import REPORT
 from kvcache.cli.terminal import print_table, say
-from kvcache.report.run_page import write_report
-from kvcache.report.summary import Row, headline
+from kvcache.commands.report import RunReport, report_run
+from kvcache.report.summary import Summary, headline
 from kvcache.units import format_size, format_time
 
 _HEADINGS = ("budget", "policy", "error", "held", "hits", "rows saved", "time", "× none", "verdict")
 
 
-def _cells(row: Row) -> list[str]:
-    return [
-        format_size(row.budget_bytes),
-        row.policy,
-        f"{row.error:.0e}" if row.error else "0",
-        format_size(row.held_bytes),
-        f"{round(row.hits, 1):g}/{row.requests}",
-        f"{row.rows_saved_share:.0%}",
-        "" if row.wrong else format_time(row.times_ns[0]),
-        f"{row.verdict.ratio:.2f}" if row.verdict else "",
-        row.word,
-    ]
-
-
-def report(folder: Path) -> int:
-    rows = write_report(folder)
-    for trace, group in groupby(rows, lambda row: row.trace):
-        say("", trace)
-        print_table(_HEADINGS, map(_cells, group), text_columns={1, 8})
-    say("", headline([row.word for row in rows if row.policy != "none"]), f"See {folder / REPORT}")
-    return int(any(row.wrong for row in rows))
-
-
-def add_flags(report: ArgumentParser) -> None:
-    report.add_argument("folder", type=Path, metavar="DIR")
+def add_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="DIR")
 
 
 def main(arguments: Namespace) -> int:
-    return report(arguments.folder)
+    return print_report(report_run(arguments.folder))
+
+
+def print_report(report: RunReport) -> int:
+    print_summaries(report.rows)
+    say(f"See {report.page}")
+    return int(any(row.fault for row in report.rows))
+
+
+def print_summaries(summaries: Sequence[Summary]) -> None:
+    for trace, group in groupby(summaries, lambda each: each.trace):
+        say("", trace)
+        print_table(_HEADINGS, map(_cells, group), text_columns={1, 8})
+    say("", headline(summaries))
+
+
+def _cells(row: Summary) -> list[str]:
+    def cell(value: float | None, form: Callable[[float], str]) -> str:
+        return "" if value is None else form(value)
+
+    return [
+        format_size(row.budget_bytes),
+        row.policy,
+        cell(row.error, lambda error: f"{error:.0e}" if error else "0"),
+        cell(row.held_bytes, format_size),
+        cell(row.hits, lambda hits: f"{round(hits, 1):g}"),
+        cell(row.rows_saved_share, "{:.0%}".format),
+        cell(row.time_ns, format_time),
+        cell(row.verdict.ratio if row.verdict else None, "{:.2f}".format),
+        row.word,
+    ]

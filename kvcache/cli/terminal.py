@@ -1,5 +1,6 @@
 """Tables and progress. Users' text is never read as markup or as control codes."""
 
+import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -26,6 +27,11 @@ def print_table(
     console = Console(width=10_000)
     table.collapse_padding = console.measure(table).maximum > Console().width
     console.print(table)
+
+
+def print_json(result: object) -> None:
+    """`result` is made of dataclasses."""
+    print(json.dumps(result, indent=1, default=vars, allow_nan=False))
 
 
 def say(*lines: str) -> None:

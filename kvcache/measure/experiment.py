@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-from kvcache.measure.interleave import time_ratio
+from kvcache.measure.check import Recomputed
 from kvcache.measure.loop import serve
-from kvcache.models.compare import error_between
+from kvcache.measure.turns import time_ratio
 from kvcache.models.model import Model
+from kvcache.policies.registry import PolicyReference
 from kvcache.store.info import Totals
 from kvcache.store.store import Store
 from kvcache.traces.trace import Request
@@ -17,7 +18,7 @@ class Experiment:
 
     model: Model
     requests: list[Request]
-    policy: str | type
+    policy: PolicyReference
     budget_bytes: int
     stride: int
 
@@ -25,7 +26,7 @@ class Experiment:
         return Store(self.budget_bytes, self.policy, self.stride)
 
     def elapsed_ns(self) -> int:
-        return sum(time_ns for _, _, time_ns in serve(self.new_store(), self.model, self.requests))
+        return sum(each.elapsed_ns for each in serve(self.new_store(), self.model, self.requests))
 
     def ratio_to_none(self) -> float:
         return time_ratio(self.elapsed_ns, replace(self, policy="none").elapsed_ns)
@@ -38,14 +39,10 @@ class Experiment:
 
     def checked_error(self, tolerance: float) -> float:
         """The largest error against recomputation. Above the tolerance, raise instead."""
-        worst = 0.0
-        for index, (states, info, _) in enumerate(
-            serve(self.new_store(), self.model, self.requests)
-        ):
-            recomputed, _ = self.model.full(self.requests[index].tokens)
-            worst = max(worst, error_between(states, recomputed[info.reused_tokens :]))
-            if worst > tolerance:
-                raise AssertionError(
-                    f"{self.policy}: request {index} is off by {worst:.3g}, above {tolerance:.3g}"
-                )
-        return worst
+        served = zip(self.requests, serve(self.new_store(), self.model, self.requests), strict=True)
+        return max(
+            Recomputed.of(self.model, request.tokens)
+            .deviation(states, info)
+            .require_within(tolerance, f"{self.policy}: request {index}")
+            for index, (request, (states, info, _)) in enumerate(served)
+        )

@@ -5,11 +5,18 @@ from time import perf_counter_ns
 from types import SimpleNamespace
 from typing import Any, cast
 
+from kvcache.index.interface import Index, Listener
 from kvcache.measure.experiment import Experiment
 from kvcache.measure.loop import serve
 from kvcache.models.model import Model
+from kvcache.store.store import Store
 
 PHASES = ("identity", "lookup", "copying", "forward", "admission", "eviction")
+_PHASE_OF_STEP = {
+    "match": "lookup",
+    **dict.fromkeys(["acquire", "refresh", "publish", "release"], "admission"),
+    "evict": "eviction",
+}
 
 
 class _Stopwatch:
@@ -34,6 +41,20 @@ class _Stopwatch:
         return run
 
 
+class _TimedStore(Store):
+    def __init__(self, experiment: Experiment, watch: _Stopwatch) -> None:
+        self._watch = watch
+        super().__init__(experiment.budget_bytes, experiment.policy, experiment.stride)
+        # What is left of a query checks the tokens, names the scope and the model, and counts.
+        vars(self)["query"] = watch.timed("identity", self.query)
+
+    def _new_index(self, listener: Listener) -> Index:
+        index = super()._new_index(listener)
+        for step, phase in _PHASE_OF_STEP.items():
+            vars(index)[step] = self._watch.timed(phase, getattr(index, step))
+        return index
+
+
 def phases_ns(experiment: Experiment) -> dict[str, int]:
     model = experiment.model
     watch = _Stopwatch(model.wait)
@@ -47,8 +68,7 @@ def phases_ns(experiment: Experiment) -> dict[str, int]:
         trim=model.trim and watch.timed("copying", model.trim),
         forward=watch.timed("forward", model.forward),
     )
-    store = experiment.new_store()
-    store.instrument(watch.timed)
+    store = _TimedStore(experiment, watch)
     for _ in serve(store, cast(Model, timed_model), experiment.requests):
         pass
     return watch.totals_ns

@@ -1,14 +1,12 @@
 """Time single requests that share a prefix of a chosen length."""
 
 from time import perf_counter_ns
-from typing import Any
 
 import numpy as np
 
-from kvcache.measure.loop import serve
-from kvcache.models.compare import error_between
+from kvcache.measure.check import Recomputed
+from kvcache.measure.loop import Served, serve
 from kvcache.models.model import Model
-from kvcache.store.info import Info
 from kvcache.store.store import Store
 from kvcache.tokens import TokenIds
 from kvcache.traces.trace import Request
@@ -41,20 +39,22 @@ class PrefixProbe:
         tokens[new_from : new_from + 4] = serial_tokens(self._serial)
         return tokens
 
-    def _serve(self, store: Store, tokens: TokenIds, reused: int) -> tuple[Any, Info, int]:
+    def _serve(self, store: Store, tokens: TokenIds, reused: int) -> Served:
         [served] = serve(store, self.model, [Request("probe", tokens)])
-        if served[1].reused_tokens != reused:
-            raise AssertionError(f"reused {served[1].reused_tokens} tokens, not {reused}")
+        if served.info.reused_tokens != reused:
+            raise AssertionError(f"reused {served.info.reused_tokens} tokens, not {reused}")
         return served
 
     def hit_ns(self) -> int:
-        return self._serve(self._warm, self.prompt(self.prefix_tokens), self.prefix_tokens)[2]
+        return self._serve(
+            self._warm, self.prompt(self.prefix_tokens), self.prefix_tokens
+        ).elapsed_ns
 
     def miss_ns(self) -> int:
-        return self._serve(self._cold, self.prompt(0), 0)[2]
+        return self._serve(self._cold, self.prompt(0), 0).elapsed_ns
 
     def none_ns(self) -> int:
-        return self._serve(self._none, self.prompt(0), 0)[2]
+        return self._serve(self._none, self.prompt(0), 0).elapsed_ns
 
     def bare_suffix_ns(self) -> int:
         """The least that a hit could cost: one join with the past, and the suffix's pass."""
@@ -69,7 +69,5 @@ class PrefixProbe:
     def check(self, tolerance: float) -> None:
         """Raise unless a hit gives the states that recomputation gives."""
         tokens = self.prompt(self.prefix_tokens)
-        states, _, _ = self._serve(self._warm, tokens, self.prefix_tokens)
-        error = error_between(states, self.model.full(tokens)[0][self.prefix_tokens :])
-        if error > tolerance:
-            raise AssertionError(f"a hit is off by {error:.3g}, above {tolerance:.3g}")
+        states, info, _ = self._serve(self._warm, tokens, self.prefix_tokens)
+        Recomputed.of(self.model, tokens).deviation(states, info).require_within(tolerance, "a hit")

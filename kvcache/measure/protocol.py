@@ -1,7 +1,5 @@
 """A verified run: every configuration, warmed up, then timed in shuffled rounds."""
 
-import gc
-import random
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,64 +7,57 @@ from itertools import product
 from statistics import median
 from typing import Any, NamedTuple
 
+from msgspec.structs import asdict
 from numpy.typing import NDArray
 
+from kvcache.archive.schema import (
+    Configuration,
+    ConfigurationRecord,
+    EventRecord,
+    Protocol,
+    RequestRecord,
+    TraceRecord,
+)
+from kvcache.measure.check import Recomputed
 from kvcache.measure.experiment import Experiment
 from kvcache.measure.loop import serve
 from kvcache.measure.phases import PHASES, phases_ns
+from kvcache.measure.turns import turn_order
 from kvcache.measure.working_set import working_set_tokens
 from kvcache.models.compare import as_array, error_between
 from kvcache.models.model import Model
-from kvcache.store.info import Info
-from kvcache.store.store import Store
-from kvcache.traces.trace import Trace
+from kvcache.parallel import collector_paused
+from kvcache.traces.trace import Request, Trace
 
 # An archive keeps as many of a request's last states as fit in this, and at least one.
 _KEPT_BYTES = 16 * 1024
 # Recomputed states are the same in every round, so up to this much of them is computed once.
 _REMEMBERED_BYTES = 1024**3
 _PHASE_PASS_NS = 2_000_000
+_LARGEST_ERROR = sys.float_info.max  # JSON has no infinity
 
 
-@dataclass(frozen=True)
-class Protocol:
-    seeds: list[int]
-    budgets: list[int]
-    traces: list[str]
-    policies: list[str]
-    repeats: int
-    stride: int
-    tolerance: float
-
-
-class Configuration(NamedTuple):
+class Seeded(NamedTuple):
     seed: int
-    budget: int
     trace: str
-    policy: str
 
 
 @dataclass
 class Measurements:
-    traces: list[dict[str, Any]] = field(default_factory=list)
-    configurations: list[dict[str, Any]] = field(default_factory=list)
+    traces: list[TraceRecord] = field(default_factory=list)
+    configurations: list[ConfigurationRecord] = field(default_factory=list)
     arrays: dict[str, NDArray[Any]] = field(default_factory=dict)
 
 
 class Runner:
     def __init__(
-        self,
-        protocol: Protocol,
-        new_model: Callable[[int], Model],
-        traces: dict[tuple[int, str], Trace],
+        self, protocol: Protocol, new_model: Callable[[int], Model], traces: dict[Seeded, Trace]
     ) -> None:
-        """`new_model` takes a seed, and `traces` is keyed by seed and name."""
-        self._protocol = protocol
-        self._new_model = new_model
-        self._traces = traces
+        """`new_model` takes a seed."""
+        self._protocol, self._new_model, self._traces = protocol, new_model, traces
         axes = (protocol.seeds, protocol.budgets, protocol.traces, protocol.policies)
         self._configurations = [Configuration(*each) for each in product(*axes)]
-        self._remembered: dict[tuple[int, str, int], tuple[NDArray[Any], Any]] = {}
+        self._remembered: dict[tuple[int, int], Recomputed] = {}  # by seed and request's id
         self._remembered_bytes = 0
         self.steps = len(self._configurations) * (protocol.repeats + 2)
 
@@ -76,89 +67,73 @@ class Runner:
             self._experiment(configuration).elapsed_ns()
             advance()
         for round_index in range(self._protocol.repeats):
-            order = self._configurations.copy()
-            random.Random(round_index).shuffle(order)
-            for configuration in order:
-                self._record(round_index, configuration, measurements)
+            for configuration in turn_order(self._configurations, round_index):
+                with collector_paused():  # it would charge one request for this run's own records
+                    self._record(round_index, configuration, measurements)
                 advance()
         for configuration in self._configurations:
             measurements.configurations.append(self._describe(configuration))
             advance()
         return measurements
 
-    def _experiment(self, configuration: Configuration) -> Experiment:
-        seed, budget, trace, policy = configuration
-        requests = self._traces[seed, trace].requests
-        return Experiment(self._new_model(seed), requests, policy, budget, self._protocol.stride)
+    def _experiment(self, each: Configuration) -> Experiment:
+        requests = self._traces[Seeded(each.seed, each.trace)].requests
+        return Experiment(
+            self._new_model(each.seed), requests, each.policy, each.budget, self._protocol.stride
+        )
 
     def _record(self, round_index: int, configuration: Configuration, into: Measurements) -> None:
         experiment = self._experiment(configuration)
         served = serve(experiment.new_store(), experiment.model, experiment.requests)
-        records = []
-        gc.disable()  # a collection would charge one request for this run's own records
-        try:
-            for index, (states, info, elapsed_ns) in enumerate(served):
-                states = as_array(states)
-                recomputed, logits = self._recomputed(configuration, experiment, index)
-                recomputed = recomputed[info.reused_tokens :]
-                record = _counters(experiment.requests[index].scope, info, elapsed_ns)
-                record["error"] = _storable(error_between(states, recomputed))
-                if logits is not None:
-                    served_logits = as_array(info.logits)
-                    record["logit_error"] = _storable(error_between(served_logits, logits))
-                    record["same_next_token"] = bool(served_logits.argmax() == logits.argmax())
-                if round_index == 0:
-                    rows = max(1, _KEPT_BYTES // states[0].nbytes)
-                    kept = states[-rows:].copy(), recomputed[-rows:].copy()
-                    name = f"{len(into.traces)}-{index}"
-                    into.arrays[f"{name}-served"], into.arrays[f"{name}-recomputed"] = kept
-                    record["kept_error"] = _storable(error_between(*kept))
-                records.append(record)
-        finally:
-            gc.enable()
-        into.traces.append({"round": round_index, **configuration._asdict(), "requests": records})
+        records: list[RequestRecord] = []
+        for request, (states, info, elapsed_ns) in zip(experiment.requests, served, strict=True):
+            states = as_array(states)
+            recomputed = self._recomputed(configuration.seed, experiment.model, request)
+            deviation = recomputed.deviation(states, info)
+            record = RequestRecord(
+                request.scope,
+                elapsed_ns,
+                info.reused_tokens,
+                info.computed_tokens,
+                info.projected_rows,
+                info.evictions,
+                info.copy_bytes,
+                info.resident_bytes,
+                [EventRecord(*event) for event in info.events],
+                min(deviation.error, _LARGEST_ERROR),
+                deviation.logit_error and min(deviation.logit_error, _LARGEST_ERROR),
+                deviation.same_next_token,
+            )
+            if round_index == 0:
+                rows = min(len(states), max(1, _KEPT_BYTES // states[0].nbytes))
+                kept = states[-rows:].copy(), recomputed.states[-rows:].copy()
+                name = f"{len(into.traces)}-{len(records)}"
+                into.arrays[f"{name}-served"], into.arrays[f"{name}-recomputed"] = kept
+                record.kept_error = min(error_between(*kept), _LARGEST_ERROR)
+            records.append(record)
+        into.traces.append(
+            TraceRecord(**asdict(configuration), round=round_index, requests=records)
+        )
 
-    def _recomputed(
-        self, configuration: Configuration, experiment: Experiment, index: int
-    ) -> tuple[NDArray[Any], Any]:
-        name = (configuration.seed, configuration.trace, index)
-        if name in self._remembered:
-            return self._remembered[name]
-        request = experiment.requests[index]
-        states, info = Store(0, "none").query(request.scope, experiment.model, request.tokens)
-        outputs = as_array(states), None if info.logits is None else as_array(info.logits)
-        self._remembered_bytes += sum(each.nbytes for each in outputs if each is not None)
-        if self._remembered_bytes <= _REMEMBERED_BYTES:
-            self._remembered[name] = outputs
-        return outputs
+    def _recomputed(self, seed: int, model: Model, request: Request) -> Recomputed:
+        if not (found := self._remembered.get((seed, id(request)))):
+            found = Recomputed.of(model, request.tokens)
+            self._remembered_bytes += sum(
+                getattr(each, "nbytes", 0) for each in vars(found).values()
+            )
+            if self._remembered_bytes <= _REMEMBERED_BYTES:
+                self._remembered[seed, id(request)] = found
+        return found
 
-    def _describe(self, configuration: Configuration) -> dict[str, Any]:
+    def _describe(self, configuration: Configuration) -> ConfigurationRecord:
         experiment = self._experiment(configuration)
         passes = [phases_ns(experiment)]
         # One pass over a short trace would mostly show noise.
         while sum(sum(each.values()) for each in passes) < _PHASE_PASS_NS:
             passes.append(phases_ns(experiment))
         tokens = working_set_tokens(experiment.requests, configuration.policy, experiment.stride)
-        return {
-            **configuration._asdict(),
-            "working_set_bytes": tokens * experiment.model.bytes_per_token,
-            "phases_ns": {phase: median(each[phase] for each in passes) for phase in PHASES},
-        }
-
-
-def _counters(scope: str, info: Info, elapsed_ns: int) -> dict[str, Any]:
-    return {
-        "scope": scope,
-        "time_ns": elapsed_ns,
-        "reused_tokens": info.reused_tokens,
-        "computed_tokens": info.computed_tokens,
-        "projected_rows": info.projected_rows,
-        "evictions": info.evictions,
-        "copy_bytes": info.copy_bytes,
-        "resident_bytes": info.resident_bytes,
-        "events": [event._asdict() for event in info.events],
-    }
-
-
-def _storable(error: float) -> float:
-    return min(error, sys.float_info.max)  # JSON has no infinity
+        return ConfigurationRecord(
+            **asdict(configuration),
+            working_set_bytes=tokens * experiment.model.bytes_per_token,
+            phases_ns={phase: median(each[phase] for each in passes) for phase in PHASES},
+        )

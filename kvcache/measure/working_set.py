@@ -4,19 +4,21 @@ import sys
 
 from kvcache.measure.experiment import Experiment
 from kvcache.models.counting import CountingModel
-from kvcache.policies.checkpoints import CheckpointPolicy
+from kvcache.policies.copies import CopyPolicy
 from kvcache.policies.registry import find_policy
 from kvcache.traces.trace import Request
 
 
 def working_set_tokens(requests: list[Request], policy: str, stride: int) -> int:
-    kind = find_policy(policy)
-    if issubclass(kind, CheckpointPolicy):
+    kind = find_policy(policy).kind
+    if issubclass(kind, CopyPolicy):
         return _checkpoint_tokens(requests, kind(), stride)
-    return Experiment(CountingModel(1), requests, kind, sys.maxsize, stride).totals().resident_bytes
+    return (
+        Experiment(CountingModel(1), requests, policy, sys.maxsize, stride).totals().resident_bytes
+    )
 
 
-def _checkpoint_tokens(requests: list[Request], policy: CheckpointPolicy, stride: int) -> int:
+def _checkpoint_tokens(requests: list[Request], policy: CopyPolicy, stride: int) -> int:
     """An unlimited store would keep a key for each checkpoint, quadratic in a prompt's length."""
     numbers: dict[tuple[object, ...], int] = {}
     held: dict[object, int] = {}

@@ -161,7 +161,7 @@ class Decoder:
         positions = self._tables[0][1]
         if stop > len(positions):
             positions = self._grow_tables(stop)[1]
-        piece[:, :, -1] = positions[start:stop]
+        piece[..., -1] = positions[start:stop]
         return piece
 
     @staticmethod

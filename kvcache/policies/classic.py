@@ -1,21 +1,22 @@
 """Paged policies that are only an order."""
 
-from kvcache.policies.paged import PagedPolicy, Run
+from kvcache.policies.paged import PagedPolicy
+from kvcache.policies.view import Run
 
 
 class PagedLru(PagedPolicy):
-    """The least recently used branch end goes first, which is the default rank."""
+    """The least recently used leaf goes first, which is the default rank."""
 
 
 class PagedFifo(PagedPolicy):
-    """The branch end that was stored first goes first."""
+    """The leaf that was stored first goes first."""
 
     def rank(self, run: Run) -> int:
         return run.admitted_at
 
 
 class PagedLfu(PagedPolicy):
-    """The branch end with the fewest hits goes first; among equals, the least recently used."""
+    """The leaf with the fewest hits goes first; among equals, the least recently used."""
 
     def rank(self, run: Run) -> tuple[int, int]:
         return run.hits, run.last_used

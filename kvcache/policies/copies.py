@@ -8,7 +8,7 @@ class NoCache:
     """Plain recomputation."""
 
 
-class CheckpointPolicy(ABC):
+class CopyPolicy(ABC):
     """Chooses which prefixes get a copy of their own. The least recently used copy goes first."""
 
     @abstractmethod
@@ -16,15 +16,15 @@ class CheckpointPolicy(ABC):
         """The prefix lengths to store, shortest first: above `reused`, and at most `last`."""
 
 
-class AllBoundaries(CheckpointPolicy):
-    """A checkpoint at every boundary."""
+class AllBoundaries(CopyPolicy):
+    """A copy at every boundary."""
 
     def boundaries(self, reused: int, last: int, stride: int) -> Iterable[int]:
         return range(reused + stride, last + 1, stride)
 
 
-class LongestBoundary(CheckpointPolicy):
-    """A checkpoint at the prompt's last boundary."""
+class LongestBoundary(CopyPolicy):
+    """A copy at the prompt's last boundary."""
 
     def boundaries(self, reused: int, last: int, stride: int) -> Iterable[int]:
         return (last,)

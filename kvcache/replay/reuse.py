@@ -1,62 +1,72 @@
 """One pass over a trace that says which request reuses which pages of which earlier one.
 
-The ceiling, the LRU curve at every budget and the future that `optimal` sees all follow from it.
+The ceiling, and the hits of LRU, FIFO and the optimum at any budget, all follow from it.
 """
 
 import sys
-from bisect import bisect_left
-from collections.abc import Iterator
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kvcache.models.counting import CountingModel
-from kvcache.policies.paged import PagedPolicy, Query, Run
-from kvcache.store.store import Store
-from kvcache.traces.trace import Trace
+from kvcache.index.interface import Layout, Prompt
+from kvcache.index.node import Node
+from kvcache.index.tree import PageTree
+from kvcache.policies.paged import PagedPolicy
+from kvcache.policies.view import Run
+from kvcache.replay.fifo import Fifo
 
 Counts = NDArray[np.int64]
 
 
-def encoded(trace: Trace) -> Iterator[tuple[str, bytes]]:
-    """Boundaries lie strictly inside a prompt, so one more id lets a store keep every block."""
-    extra = bytes(8 if trace.block_size else 0)
-    for request in trace.requests:
-        yield request.scope, np.asarray(request.tokens, np.int64).tobytes() + extra
+class _NeverEvicts(PagedPolicy):
+    def offer(self, run: Run) -> None:
+        pass
 
 
 class Reuse:
-    """A *link* says that a request used pages `start` to `stop`, last used by an earlier one."""
+    """A *link* says that the request `user` used some pages that `earlier` had used last.
 
-    def __init__(self, trace: Trace, stride: int, warmup_requests: int) -> None:
-        self.stride = stride
-        self.page_tokens = trace.block_size or stride
-        links: list[tuple[int, int, int, int]] = []
+    Links are in the order of their users, and each user's are deepest first.
+    """
 
-        class Recorder(PagedPolicy):
-            def observe(self, query: Query) -> None:
-                links.extend(query.links())
+    def __init__(self, prompts: Sequence[Prompt], layout: Layout) -> None:
+        stride = layout.stride
+        index = PageTree(_NeverEvicts(sys.maxsize, stride), sys.maxsize, layout, None)
+        links: list[int] = []
+        self._stride = stride
+        self._tips: list[Node | None] = []
+        for number, prompt in enumerate(prompts):
+            if prompt.reusable < prompt.storable:  # pages that a reply repeats are refreshed too
+                prompt = replace(prompt, reusable=prompt.storable)
+            match = index.match(prompt)
+            path: list[Node] = match.entries  # type: ignore[assignment]
+            stop = match.tokens
+            for node in reversed(path):
+                if node is path[0] or node.parent.last_used != node.last_used:  # type: ignore[union-attr]
+                    links += number, node.last_used, node.start, stop
+                    stop = node.start
+            lease = index.acquire(prompt, match)
+            index.publish(lease, prompt.storable)
+            self._tips.append(lease.tip)  # type: ignore[arg-type]
+            index.release(lease)
+        self.user, self.earlier, start, stop_tokens = np.array(links, np.int64).reshape(-1, 4).T
+        self.start, self.pages = start // stride, (stop_tokens - start) // stride
+        self.stored = np.array([prompt.storable for prompt in prompts]) // stride
+        self.working_set_pages = int(self.stored.sum() - self.pages.sum())
+        self._reusable = np.array([prompt.reusable for prompt in prompts]) // stride
+        self._hittable = np.clip(self._reusable[self.user] - self.start, 0, self.pages)
 
-            def offer(self, run: Run) -> None:
-                """Nothing is ever evicted, so nothing needs a rank."""
+    def _by_request(self, pages_hit: Counts) -> Counts:
+        pages_hit = np.minimum(pages_hit, self._hittable)
+        return np.bincount(self.user, pages_hit, len(self.stored)).astype(np.int64)
 
-        unlimited = Store(sys.maxsize, Recorder, stride)
-        unlimited.replay(CountingModel(1), encoded(trace))
-        self.working_set_pages = unlimited.resident_bytes // stride
-        self._user, self._earlier, start, stop = np.array(links, np.int64).reshape(-1, 4).T
-        self._start, self._pages = start // stride, (stop - start) // stride
-        self._stored = np.array([(len(key) // 8 - 1) // stride for _, key in encoded(trace)])
-        lengths = np.array(trace.lengths)
-        self.total_tokens = int(lengths[warmup_requests:].sum())
-        # A partial last block takes a whole page, but counts its true tokens.
-        self._countable_tokens = (self._user >= warmup_requests) * (
-            lengths[self._user] - self._start * self.page_tokens
-        )
-        self.ceiling_tokens = self._tokens(self._pages)
-
-    def _tokens(self, pages_hit: Counts) -> int:
-        return int(np.minimum(pages_hit * self.page_tokens, self._countable_tokens).sum())
+    def ceiling_pages(self) -> Counts:
+        """For each request, as in the methods below."""
+        return self._by_request(self.pages)
 
     @cached_property
     def _pages_ahead(self) -> Counts:
@@ -64,36 +74,57 @@ class Reuse:
 
         They are the pages of the requests in between, less those that were used again since.
         """
-        stored_before = np.concatenate([[0], np.cumsum(self._stored)])
-        between = stored_before[self._user] - stored_before[self._earlier + 1]
-        ahead: Counts = between - _earlier_sums_above(self._earlier, self._pages)
+        stored_before = np.concatenate([[0], np.cumsum(self.stored)])
+        between = stored_before[self.user] - stored_before[self.earlier + 1]
+        ahead: Counts = between - _earlier_sums_above(self.earlier, self.pages)
         return ahead
 
-    def lru_hit_tokens(self, room_pages: int) -> int:
+    def lru_pages(self, room_pages: int) -> Counts:
         room_pages = min(room_pages, self.working_set_pages)
-        return self._tokens(np.clip(room_pages - self._pages_ahead, 0, self._pages))
-
-    def lru_pages_for(self, hit_tokens: float) -> int:
-        """The least room in which LRU reaches this many hit tokens."""
-        return bisect_left(range(self.working_set_pages), hit_tokens, key=self.lru_hit_tokens)
+        return self._by_request(np.clip(room_pages - self._pages_ahead, 0, self.pages))
 
     @cached_property
-    def pages_needed_at_once(self) -> int:
-        """The most pages that wait for a reuse at one time. With this room, `optimal` hits all."""
-        changes = np.zeros(len(self._stored), np.int64)
-        np.add.at(changes, self._earlier, self._pages)
-        np.subtract.at(changes, self._user, self._pages)
+    def _fifo(self) -> Fifo:
+        return Fifo(self._tips, self._stride)
+
+    def fifo_pages(self, room_pages: int) -> Counts:
+        return np.array(self._fifo.pages_held(room_pages)).clip(0, self._reusable)
+
+    @cached_property
+    def _pages_needed_at_once(self) -> int:
+        changes = np.zeros(len(self.stored), np.int64)
+        np.add.at(changes, self.earlier, self._hittable)
+        np.subtract.at(changes, self.user, self._hittable)
         return int(changes.cumsum().max())
 
-    @cached_property
-    def future(self) -> list[tuple[list[int], list[int]]]:
-        """What `Optimal.future` asks for."""
-        future: list[tuple[list[int], list[int]]] = [([0], [0]) for _ in self._stored]
-        stops = (self._start + self._pages) * self.stride
-        for earlier, stop, user in np.column_stack([self._earlier, stops, self._user]).tolist():
-            future[earlier][0].append(stop)
-            future[earlier][1].append(user)
-        return future
+    def optimal_pages(self, room_pages: int) -> Counts:
+        """Belady's optimum, as interval scheduling: a hit needs a slot from one use to the next.
+
+        In the order that they end, links take the slots that fell free last before they begin.
+        """
+        if room_pages >= self._pages_needed_at_once:
+            return self.ceiling_pages()
+        order = np.lexsort((self.start, self.user))
+        columns = (each[order].tolist() for each in (self.user, self.earlier, self._hittable))
+        free_since, slots, granted = [-1], [room_pages], []
+        for user, earlier, wanted in zip(*columns, strict=True):
+            group = bisect_right(free_since, earlier)
+            lacking = wanted
+            while group and lacking:
+                group -= 1
+                if slots[group] > lacking:
+                    slots[group] -= lacking
+                    lacking = 0
+                else:
+                    lacking -= slots.pop(group)
+                    del free_since[group]
+            granted.append(wanted - lacking)
+            if wanted > lacking:
+                free_since.append(user)
+                slots.append(wanted - lacking)
+        pages_hit = np.empty_like(self.pages)
+        pages_hit[order] = granted
+        return self._by_request(pages_hit)
 
 
 def _earlier_sums_above(keys: Counts, weights: Counts) -> Counts:

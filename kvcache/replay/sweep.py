@@ -1,108 +1,144 @@
-"""Hit rates for a trace, from the real store and policies with no arrays."""
+"""The tokens that each request of a trace reuses, under any policy and budget."""
 
-import gc
-import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
 from kvcache.errors import InputError
-from kvcache.measure.reuse import Reuse, encoded
-from kvcache.models.counting import CountingModel
-from kvcache.policies.optimal import Optimal
-from kvcache.store.store import Store
+from kvcache.index.build import build_index
+from kvcache.index.interface import Index
+from kvcache.index.pager import Pager
+from kvcache.policies.registry import PolicyReference, find_policy
+from kvcache.replay.reuse import Counts, Reuse
+from kvcache.shapes.kv import KvShape
 from kvcache.traces.trace import Trace
 
-OPTIMAL = "optimal"
-_DEFAULT_BUDGETS = 11
-# Below this many requests in all, starting processes costs more than it saves.
-_PARALLEL_REQUESTS = 40_000
-
-Job = tuple[str, int]  # a policy and a budget in bytes
+OPTIMAL, LRU, FIFO = "optimal", "paged-lru", "paged-fifo"
 
 
 class Replay:
     def __init__(
-        self, trace: Trace, bytes_per_token: int, stride: int = 16, warmup: float = 0.0
+        self,
+        trace: Trace,
+        shape: KvShape,
+        stride: int | None = None,
+        warmup: float = 0.0,
+        cache_replies: bool = True,
     ) -> None:
-        """A block trace ignores `stride`. `warmup` is the share of requests left uncounted."""
+        """`warmup` is the share of requests left uncounted."""
         if not 0 <= warmup < 1:
             raise InputError(f"warmup must be at least 0 and below 1, not {warmup}")
-        self.trace = trace
+        self.trace, self.shape = trace, shape
         self.warmup_requests = int(len(trace.requests) * warmup)
-        self.reuse = Reuse(trace, 1 if trace.block_size else stride, self.warmup_requests)
-        if not self.reuse.total_tokens:
-            raise InputError(f"{trace.name} has no tokens to count")
-        self.page_bytes = self.reuse.page_tokens * CountingModel(bytes_per_token).bytes_per_token
-        self.working_set_bytes = self.reuse.working_set_pages * self.page_bytes
+        self.lengths = np.array(trace.lengths)
+        self.total_tokens = int(self.lengths[self.warmup_requests :].sum())
+        # A model with a recurrent state may have pages larger than the log's blocks.
+        least_stride = shape.page_tokens if shape.state_bytes or not trace.block_size else 1
+        self.stride = stride or max(trace.block_size or 1, least_stride)
+        self._pager = Pager(
+            self.stride,
+            shape.bytes_per_token,
+            trace.block_size,
+            cache_replies,
+            whole_blocks=self.stride == trace.block_size,
+        )
+        self._prompts = list(map(self._pager.prompt, trace.requests, range(len(trace.requests))))
+        self.page_bytes = self.stride * shape.bytes_per_budget_token
+        self.is_hybrid = bool(shape.checkpoint_bytes)
 
-    def default_budgets(self) -> list[int]:
-        """Powers of two, up to the first that holds the working set."""
-        top = (max(self.working_set_bytes, self.page_bytes) - 1).bit_length()
-        budgets = [2**power for power in range(top + 1) if 2**power >= self.page_bytes]
-        return budgets[-_DEFAULT_BUDGETS:]
+    @cached_property
+    def reuse(self) -> Reuse:
+        return Reuse(self._prompts, self._pager.layout)
 
-    def simulate(self, policy: str, budget_bytes: int) -> int:
-        """Hit tokens, by serving every request from a store."""
-        reuse = self.reuse
-        kind = policy if policy != OPTIMAL else type("Seer", (Optimal,), {"future": reuse.future})
-        store = Store(budget_bytes, kind, reuse.stride)
-        model = CountingModel(self.page_bytes // reuse.stride)
-        scale = reuse.page_tokens // reuse.stride
-        reused = np.array(store.replay(model, encoded(self.trace)))
-        return int(np.minimum(reused * scale, self.trace.lengths)[self.warmup_requests :].sum())
+    @cached_property
+    def _unlimited(self) -> tuple[Counts, int]:
+        if not self.is_hybrid:
+            hits = self._true_tokens(self.reuse.ceiling_pages() * self.stride)
+            return hits, self.reuse.working_set_pages * self.page_bytes
+        index = self._new_index(LRU, sys.maxsize)
+        return self._serve(index), index.resident_bytes
 
-    def _known(self, policy: str, budget_bytes: int) -> int | None:
-        """Hit tokens, where the one pass over the trace already gives them."""
+    @property
+    def ceiling(self) -> Counts:
+        hits, _ = self._unlimited
+        return hits
+
+    @property
+    def working_set_bytes(self) -> int:
+        _, size_bytes = self._unlimited
+        return size_bytes
+
+    def counted(self, hits: Counts) -> int:
+        return int(hits[self.warmup_requests :].sum())
+
+    def _true_tokens(self, reused: Counts | Sequence[int]) -> Counts:
+        """A partial last block takes a whole page, but counts its true tokens."""
+        return np.asarray(reused).clip(0, self.lengths)
+
+    def _new_index(self, policy: PolicyReference, budget_bytes: int) -> Index:
+        return build_index(find_policy(policy), budget_bytes, self._pager.layout, shape=self.shape)
+
+    def _serve(self, index: Index) -> Counts:
+        reused = []
+        advance, acquire, publish, release = (
+            index.advance,
+            index.acquire,
+            index.publish,
+            index.release,
+        )
+        for request, prompt in zip(self.trace.requests, self._prompts, strict=True):
+            if request.arrival_s is not None:
+                advance(request.arrival_s)
+            lease = acquire(prompt)
+            publish(lease, prompt.storable)
+            release(lease)
+            reused.append(lease.reused_tokens)
+        return self._true_tokens(reused)
+
+    def serve(self, policy: PolicyReference, budget_bytes: int) -> Counts:
+        """By running the policy on every request."""
+        return self._serve(self._new_index(policy, budget_bytes))
+
+    def work(self, policy: str) -> float:
+        """Roughly, in requests served by an index, what `hits` takes."""
+        share = 1 if self.is_hybrid else {LRU: 0, OPTIMAL: 0.1, FIFO: 0.15}.get(policy, 1)
+        return share * len(self.lengths)
+
+    def hits(self, policy: str, budget_bytes: int) -> Counts:
         room_pages = budget_bytes // self.page_bytes
-        if policy == "paged-lru":
-            return self.reuse.lru_hit_tokens(room_pages)
-        if policy == OPTIMAL and room_pages >= self.reuse.pages_needed_at_once:
-            return self.reuse.ceiling_tokens
-        return None
+        if policy == LRU and not self.is_hybrid:
+            return self._true_tokens(self.reuse.lru_pages(room_pages) * self.stride)
+        if policy == FIFO and not self.is_hybrid:
+            return self._true_tokens(self.reuse.fifo_pages(room_pages) * self.stride)
+        if policy != OPTIMAL:
+            return self.serve(policy, budget_bytes)
+        # With checkpoints this is an upper bound, since it gives them their room for nothing.
+        if not self.shape.bytes_per_token:
+            return self.ceiling
+        return np.minimum(self.reuse.optimal_pages(room_pages) * self.stride, self.ceiling)
 
-    def hit_tokens(
-        self,
-        jobs: Sequence[Job],
-        processes: int | None = None,
-        advance: Callable[[], None] = lambda: None,
-    ) -> dict[Job, int]:
-        found = {}
-        for job in jobs:
-            if (known := self._known(*job)) is not None:
-                found[job] = known
-                advance()
-        pending = [job for job in jobs if job not in found]
-        for job, tokens in zip(pending, self._simulate_all(pending, processes), strict=True):
-            found[job] = tokens
-            advance()
-        return {job: found[job] for job in jobs}
+    def ceiling_if_replies_repeat(self) -> int:
+        """Block ids cover prompts alone, so a turn's hit stops where the turn before's prompt did.
 
-    def _simulate_all(self, jobs: list[Job], processes: int | None) -> Iterator[int]:
-        processes = min(len(jobs), processes or os.cpu_count() or 1)
-        if processes < 2 or len(jobs) * len(self.trace.requests) < _PARALLEL_REQUESTS:
-            yield from (self.simulate(*job) for job in jobs)
-            return
-        import multiprocessing
-        from concurrent.futures import ProcessPoolExecutor
-
-        # A fork shares the trace instead of pickling it, but is safe only on Linux.
-        context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-        pool = ProcessPoolExecutor(processes, context, _adopt, (self,))
-        try:
-            yield from pool.map(_simulate_in_worker, jobs)
-        finally:
-            pool.shutdown(cancel_futures=True)
-
-
-_adopted: list[Replay] = []
-
-
-def _adopt(replay: Replay) -> None:
-    _adopted.append(replay)
-    gc.freeze()  # collections would otherwise walk, and so copy, the parent's whole trace
-
-
-def _simulate_in_worker(job: Job) -> int:
-    return _adopted[0].simulate(*job)
+        A request is taken as a next turn if it goes on from all the whole pages of an earlier one,
+        some of which that one had added, and is longer than that one with its reply.
+        """
+        reuse, requests = self.reuse, self.trace.requests
+        hits = self.ceiling.copy()
+        shared_pages = reuse.ceiling_pages()
+        users, deepest = np.unique(reuse.user, return_index=True)
+        earlier = reuse.earlier[deepest]
+        replies = np.array([request.reply_length or 1 for request in requests])[earlier]
+        whole_pages, held = (
+            self.lengths[earlier] // self.stride,
+            self.lengths[earlier] + replies - 1,
+        )
+        next_turn = (
+            (shared_pages[users] >= whole_pages)
+            & (whole_pages > shared_pages[earlier])
+            & (self.lengths[users] > held)
+        )
+        hits[users] = np.maximum(hits[users], next_turn * (held // self.stride * self.stride))
+        return self.counted(hits)

@@ -11,6 +11,7 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullLocator, PercentFormatter
 
+from kvcache.report.summary import Summary
 from kvcache.stats import Verdict
 from kvcache.units import format_size, printable
 
@@ -51,8 +52,12 @@ def render(figure: Figure, file_format: str = "svg") -> bytes:
 
 
 @styled()
-def work_against_time(points: Mapping[str, Sequence[tuple[float, Verdict]]]) -> Figure:
+def work_against_time(summaries: Sequence[Summary]) -> Figure:
     """For each policy: the share of rows that it saved, and its time against recomputation."""
+    points: dict[str, list[tuple[float, Verdict]]] = {}
+    for each in summaries:
+        if each.verdict and each.rows_saved_share is not None:
+            points.setdefault(each.policy, []).append((each.rows_saved_share, each.verdict))
     figure = Figure(figsize=(8, 4))
     axes = figure.subplots()
     axes.axhline(1, color="black", linewidth=1, label="recomputation")
@@ -65,14 +70,11 @@ def work_against_time(points: Mapping[str, Sequence[tuple[float, Verdict]]]) -> 
         axes.plot(shares, ratios, marker, color=colour, fillstyle="none", label=label(policy))
     axes.set(xlabel="Work saved: share of projected rows", xlim=(-0.03, 1))
     axes.set(ylabel="Time against recomputation (below 1 is faster)")
-    axes.set_ylim(0, min(axes.get_ylim()[1], 3 * max(1, *_ratios(points))))
+    slowest = max([1.0, *(each.verdict.ratio for each in summaries if each.verdict)])
+    axes.set_ylim(0, min(axes.get_ylim()[1], 3 * slowest))
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     figure.legend(loc="outside right upper")
     return figure
-
-
-def _ratios(points: Mapping[str, Sequence[tuple[float, Verdict]]]) -> list[float]:
-    return [1.0, *(verdict.ratio for pairs in points.values() for _, verdict in pairs)]
 
 
 @styled()

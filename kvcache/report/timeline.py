@@ -8,6 +8,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
+from kvcache.archive.format import require
+from kvcache.archive.schema import Asked, RequestRecord, TraceRecord
 from kvcache.report.plots import COLOURS, label, styled
 from kvcache.units import format_size
 
@@ -39,21 +41,23 @@ class _History:
     marks: dict[str, list[tuple[float, int]]] = field(default_factory=dict)
 
 
-def _history(records: list[dict[str, Any]], prompts: list[dict[str, Any]]) -> _History:
+def _history(records: list[RequestRecord], prompts: list[Asked]) -> _History:
     history = _History()
     for now, record in enumerate(records):
-        for order, event in enumerate(record["events"]):
-            kind, start, stop = event["kind"], event["start"], event["stop"]
+        for order, event in enumerate(record.events):
+            kind, start, stop = event.kind, event.start, event.stop
             # Spread a request's events out, so that their order shows.
-            moment = now + 0.6 * (order + 0.5) / len(record["events"]) - 0.3
+            moment = now + 0.6 * (order + 0.5) / len(record.events) - 0.3
             if kind in ("admit", "skip"):
-                name = (event["scope"], start, *prompts[now]["tokens"][:stop])
+                name = (event.scope, start, *prompts[now].tokens[:stop])
                 lane = history.lanes.setdefault(name, len(history.lanes))
                 if kind == "admit":
                     stay = _Stay(lane, start, stop, now, len(records) - 0.5)
                     history.stays.setdefault(now, []).append(stay)
             else:
-                stay = next(each for each in history.stays[event["origin"]] if each.stop >= stop)
+                held = [each for each in history.stays.get(event.origin, []) if each.stop >= stop]
+                require(held, f"request {now} has a {kind} event for tokens that were not stored")
+                stay = held[0]
                 lane = stay.lane
                 if kind == "evict" and start == stay.start:
                     stay.gone_at = moment
@@ -61,8 +65,8 @@ def _history(records: list[dict[str, Any]], prompts: list[dict[str, Any]]) -> _H
     return history
 
 
-def _draw(axes: Axes, trace: dict[str, Any], prompts: list[dict[str, Any]]) -> None:
-    records = trace["requests"][:SHOWN_REQUESTS]
+def _draw(axes: Axes, trace: TraceRecord, prompts: list[Asked]) -> None:
+    records = trace.requests[:SHOWN_REQUESTS]
     history = _history(records, prompts)
     stays = [stay for each in history.stays.values() for stay in each]
     axes.hlines(
@@ -86,12 +90,12 @@ def _draw(axes: Axes, trace: dict[str, Any], prompts: list[dict[str, Any]]) -> N
         xlim=(-0.6, len(records) - 0.4), ylim=(max(len(history.lanes) - 1, 0) + margin, -margin)
     )
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-    hits = sum(record["reused_tokens"] > 0 for record in records)
-    axes.set_title(f"{label(trace['policy'], 24)}, {format_size(trace['budget'])}: {hits} hits")
+    hits = sum(record.reused_tokens > 0 for record in records)
+    axes.set_title(f"{label(trace.policy, 24)}, {format_size(trace.budget)}: {hits} hits")
 
 
 @styled()
-def timelines(traces: list[dict[str, Any]], prompts: list[dict[str, Any]], columns: int) -> Figure:
+def timelines(traces: list[TraceRecord], prompts: list[Asked], columns: int) -> Figure:
     """One panel for each trace of the same prompts."""
     rows = -(-len(traces) // columns)
     figure = Figure(figsize=(11, 0.7 + 1.7 * rows))

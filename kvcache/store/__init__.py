@@ -1,1 +1,1 @@
-"""The store and its indexes."""
+"""The store: an index with real arrays behind it."""

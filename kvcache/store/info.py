@@ -1,13 +1,15 @@
 """What a store reports: about one query, and in total."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+EventKind: TypeAlias = Literal["hit", "evict", "admit", "skip"]
 
 
 class Event(NamedTuple):
     """Something that happened to tokens `start` to `stop` of the prompt of request `origin`."""
 
-    kind: str  # "hit", "evict", "admit" or "skip"
+    kind: EventKind
     scope: str
     origin: int  # the store numbers its requests from 0
     start: int
@@ -15,8 +17,8 @@ class Event(NamedTuple):
     size_bytes: int
 
 
-# The indexes log plain tuples, which cost a fifth of what named ones do.
-Log: TypeAlias = list[tuple[str, str, int, int, int, int]]
+# The arguments of each Event, which is made only if someone asks for it: most callers never do.
+EventLog: TypeAlias = list[tuple[EventKind, str, int, int, int, int]]
 
 
 @dataclass(slots=True)
@@ -24,10 +26,10 @@ class Info:
     reused_tokens: int
     computed_tokens: int
     projected_rows: int
-    evictions: int  # checkpoints or pages
+    evictions: int  # whole prefixes or pages
     copy_bytes: int  # copied out on the hit, plus copied in on admissions
     resident_bytes: int  # in the whole store, after the query
-    _log: Log = field(repr=False)
+    _log: EventLog = field(repr=False)
     logits: Any = field(default=None, repr=False, compare=False)
     kv: Any = field(default=None, repr=False, compare=False)
 
@@ -37,7 +39,7 @@ class Info:
 
     @property
     def events(self) -> list[Event]:
-        return [Event(*entry) for entry in self._log]
+        return [Event(*arguments) for arguments in self._log]
 
 
 @dataclass(slots=True)

@@ -1,43 +1,51 @@
-"""The store: one query path for every policy and every model."""
+"""The store: an index, the arrays behind it, and a lock."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from dataclasses import astuple
+from dataclasses import replace
 from threading import Lock
 from typing import Any
 
 import numpy as np
 
 from kvcache.errors import InputError, whole_number
-from kvcache.models.counting import CountingModel
+from kvcache.index.build import build_index
+from kvcache.index.interface import Index, Layout, Listener, Prompt
 from kvcache.models.model import Model
-from kvcache.policies.checkpoints import CheckpointPolicy
-from kvcache.policies.paged import PagedPolicy
-from kvcache.policies.registry import DEFAULT_POLICY, find_policy
-from kvcache.store.checkpoints import Checkpoints
-from kvcache.store.index import Index
-from kvcache.store.info import Info, Log, Totals
-from kvcache.store.pages import PageTree
+from kvcache.policies.registry import DEFAULT_POLICY, PolicyReference, find_policy
+from kvcache.store.contents import Contents
+from kvcache.store.info import EventLog, Info, Totals
 from kvcache.tokens import INT64, TOKEN_BYTES, Tokens, encode
 
 
 class Store:
     """A prefix KV cache of at most `budget` array bytes, for any number of threads and models."""
 
-    def __init__(self, budget: int, policy: str | type = DEFAULT_POLICY, stride: int = 4) -> None:
+    def __init__(
+        self, budget: int, policy: PolicyReference = DEFAULT_POLICY, stride: int = 4
+    ) -> None:
         self._budget_bytes = whole_number("budget", budget, 0)
         self._stride = whole_number("stride", stride, 1)
-        self._index = self._new_index(find_policy(policy))
+        self._policy = find_policy(policy)
+        self._caches = self._policy.stores != "nothing"
         self._lock = Lock()
-        self._clock = 0
-        self._totals: defaultdict[str, Totals] = defaultdict(Totals)
+        self._totals = Totals()
+        self._totals_by_scope: defaultdict[str, Totals] = defaultdict(Totals)
+        self._contents = Contents()
+        # None while it is being changed. Ctrl-C, a lack of memory or a policy's bug can stop a
+        # change at any line, and then the store starts again empty: half an index is wrong.
+        self._index: Index | None = None
+        self._start_empty()
 
-    def _new_index(self, kind: type) -> Index | None:
-        if issubclass(kind, CheckpointPolicy):
-            return Checkpoints(kind(), self._budget_bytes, self._stride)
-        if issubclass(kind, PagedPolicy):
-            return PageTree(kind, self._budget_bytes, self._stride)
-        return None
+    def _new_index(self, listener: Listener) -> Index:
+        layout = Layout(self._stride, self._stride * TOKEN_BYTES)
+        return build_index(self._policy, self._budget_bytes, layout, listener)
+
+    def _start_empty(self) -> Index:
+        self._contents.drop_all()
+        index = self._new_index(self._contents)
+        index.requests = self._totals.requests
+        self._index = index
+        return index
 
     @property
     def budget(self) -> int:
@@ -49,126 +57,128 @@ class Store:
 
     @property
     def resident_bytes(self) -> int:
-        with self._lock:
-            return self._index.resident_bytes if self._index else 0
+        return self.totals().resident_bytes
 
     @property
     def repacked_bytes(self) -> int:
         """Bytes copied inside the store, to split a run or to free the end of one."""
-        with self._lock:
-            return self._index.repacked_bytes if self._index else 0
+        return self._contents.repacked_bytes
 
     def query(
-        self, scope: str, model: Model, tokens: Tokens, keep_kv: bool = False
+        self,
+        scope: str,
+        model: Model,
+        tokens: Tokens,
+        keep_kv: bool = False,
+        now_s: float | None = None,
     ) -> tuple[Any, Info]:
         """Serve a prompt. Return the states of the tokens computed, and what happened.
 
         With `keep_kv`, `info.kv` is a copy of the whole prompt's KV, to go on generating from.
+        `now_s` is the time, for a policy that goes by the clock.
         """
         if not isinstance(scope, str) or not scope:
             raise _bad_scope(scope)
         key = encode(tokens, model.vocab)
         length = len(key) // TOKEN_BYTES
-        index = self._index
         reused = evictions = copy_bytes = resident_bytes = 0
         pieces: Any = ()
-        if index:
-            space = (scope, model.identity)
+        log: EventLog = []
+        if caches := self._caches:
+            contents = self._contents
             # Strictly inside the prompt, so that at least one token is computed.
             last = (length - 1) // self._stride * self._stride
+            prompt = Prompt(scope, model.identity, key, last, last, model.bytes_per_token)
             with self._lock:
-                reused, pieces, origin, _ = match = index.lookup(space, key, last)
+                matched_in = self._index or self._start_empty()
+                if now_s is not None:
+                    evictions = self._advance(matched_in, now_s, log)
+                match = matched_in.match(prompt)
+                if reused := match.tokens:
+                    pieces = contents.pieces(match.entries, reused)
+                    copy_bytes = reused * prompt.bytes_per_token
+                    log.append(("hit", scope, match.entries[-1].admitted_at, 0, reused, copy_bytes))
 
         # Pieces never change, so the slow part needs no lock. If it fails, nothing has changed.
         workspace = model.join(pieces, reused, length)
+        del pieces  # so that an eviction frees them at once
         suffix = np.frombuffer(key, INT64, -1, reused * TOKEN_BYTES)
         states, rows, logits = model.forward(suffix, workspace, reused)
         kv = model.cut(workspace, 0, length) if keep_kv else None
+        computed = length - reused
 
-        log: Log = []
         with self._lock:
-            totals = self._totals[scope]
-            if index:
+            own, overall = self._totals_by_scope[scope], self._totals
+            if caches:
+                index = self._index or self._start_empty()
+                self._index = None
+                if index is not matched_in:  # it was cleared during the forward pass
+                    match = index.match(prompt)
+                if not (reused == last and index.refresh(prompt, match)):
+                    contents.log, contents.model, contents.workspace = log, model, workspace
+                    contents.admitted_bytes, before = 0, index.evictions
+                    lease = index.acquire(prompt, match)
+                    index.publish(lease, last)
+                    index.release(lease)
+                    contents.model = contents.workspace = None
+                    evictions += index.evictions - before
+                    copy_bytes += contents.admitted_bytes
+                self._index = index
+                resident_bytes = self._budget_bytes - index.free_bytes
+                own.copy_bytes += copy_bytes
+                overall.copy_bytes += copy_bytes
                 if reused:
-                    copy_bytes = reused * model.bytes_per_token
-                    log.append(("hit", scope, origin, 0, reused, copy_bytes))
-                # Let go of the pieces first, so that an eviction frees them at once.
-                pieces, match = (), (reused, (), origin, match[3])
-                try:
-                    evictions, copied_tokens = index.commit(
-                        space, key, last, match, model, workspace, self._clock, log
-                    )
-                except BaseException:
-                    # Out of memory, or a policy's bug: an empty index is right, half a one is not.
-                    index.clear(None)
-                    raise
-                copy_bytes += copied_tokens * model.bytes_per_token
-                resident_bytes = index.resident_bytes
-                totals.evictions += evictions
-                totals.copy_bytes += copy_bytes
-                if reused:
-                    totals.hits += 1
-                    totals.reused_tokens += reused
-            self._clock += 1
-            totals.requests += 1
-            totals.computed_tokens += length - reused
-            totals.projected_rows += rows
+                    own.hits += 1
+                    overall.hits += 1
+                    own.reused_tokens += reused
+                    overall.reused_tokens += reused
+                if evictions:
+                    own.evictions += evictions
+                    overall.evictions += evictions
+            own.requests += 1
+            overall.requests += 1
+            own.computed_tokens += computed
+            overall.computed_tokens += computed
+            own.projected_rows += rows
+            overall.projected_rows += rows
         return states, Info(
-            reused, length - reused, rows, evictions, copy_bytes, resident_bytes, log, logits, kv
+            reused, computed, rows, evictions, copy_bytes, resident_bytes, log, logits, kv
         )
 
-    def replay(self, model: CountingModel, prompts: Iterable[tuple[str, bytes]]) -> list[int]:
-        """The tokens that each scope and encoded prompt reuses, and nothing else.
-
-        A sweep serves the same prompts many times, so it checks them once and keeps no totals.
-        """
-        index, identity, stride = self._index, model.identity, self._stride
-        if not index:
-            return [0 for _ in prompts]
-        reused_tokens = []
-        with self._lock:
-            for scope, key in prompts:
-                space, last = (scope, identity), (len(key) // TOKEN_BYTES - 1) // stride * stride
-                match = index.lookup(space, key, last)
-                index.commit(space, key, last, match, model, None, self._clock, [])
-                self._clock += 1
-                reused_tokens.append(match[0])
-        return reused_tokens
-
-    def instrument(self, timed: Callable[[str, Any], Any]) -> None:
-        """Replace the steps of this one store with `timed(phase, step)`."""
-        if index := self._index:
-            steps = {"lookup": "lookup", "commit": "admission", "evict": "eviction"}
-            vars(index).update(
-                {step: timed(phase, getattr(index, step)) for step, phase in steps.items()}
-            )
-        # What is left of a query checks the tokens, names the scope and the model, and counts.
-        vars(self)["query"] = timed("identity", self.query)
+    def _advance(self, index: Index, now_s: float, log: EventLog) -> int:
+        """Move the clock, and return how many pages expired."""
+        self._index, self._contents.log, before = None, log, index.evictions
+        index.advance(now_s)
+        self._index = index
+        return index.evictions - before
 
     def clear(self, scope: str | None = None) -> None:
         """Drop what one scope, or every scope, has stored. The totals keep counting."""
         if scope is not None and (not isinstance(scope, str) or not scope):
             raise _bad_scope(scope)
         with self._lock:
-            if self._index:
-                self._index.clear(scope)
+            index, self._index = self._index, None
+            if index and scope:
+                self._contents.log = []  # not the one that the last query returned
+                index.clear(scope)
+                self._index = index
+            else:
+                self._start_empty()
 
     def totals(self, scope: str | None = None) -> Totals:
         """Counters since the store was made, for one scope or for all."""
         with self._lock:
-            chosen = self._totals.values() if scope is None else [self._totals.get(scope, Totals())]
-            totals = Totals(*map(sum, zip(*map(astuple, chosen), strict=True)))
-            if index := self._index:
-                totals.resident_bytes = (
-                    index.resident_bytes if scope is None else index.bytes_in(scope)
-                )
-        return totals
+            index = self._index or self._start_empty()
+            if scope is None:
+                return replace(self._totals, resident_bytes=index.resident_bytes)
+            held_bytes = sum(entry.size_bytes for entry in index.entries_of(scope))
+            return replace(self._totals_by_scope.get(scope, Totals()), resident_bytes=held_bytes)
 
     @property
     def scopes(self) -> list[str]:
         """Every scope that has made a request."""
         with self._lock:
-            return list(self._totals)
+            return list(self._totals_by_scope)
 
 
 def _bad_scope(scope: object) -> InputError:

@@ -1,5 +1,6 @@
 """Traces that are made, not read."""
 
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
@@ -10,12 +11,30 @@ from kvcache.traces.trace import Trace
 from kvcache.traces.workloads import WORKLOADS
 
 TRACE_NAMES = (*REFERENCE_TRACES, *WORKLOADS)
+MAX_WORKLOAD_REQUESTS = 2_000_000
+REQUESTS_A_SECOND = 5
 
 
 def named_trace(name: str, seed: int = 7, count: int = 150) -> Trace:
     """A reference trace, which is fixed, or `count` requests of a seeded workload."""
     if name in REFERENCE_TRACES:
-        return reference_trace(name)
+        trace = reference_trace(name)
+        if count >= len(trace.requests):
+            return trace
+        note = f"Only the first {count} of {len(trace.requests)} requests are used."
+        return replace(trace, requests=trace.requests[:count], notes=(note,))
     if name not in WORKLOADS:
         raise InputError(f"unknown trace {name!r}; the known ones are {', '.join(TRACE_NAMES)}")
-    return Trace(name, list(islice(WORKLOADS[name](np.random.default_rng(seed)), count)))
+    if count > MAX_WORKLOAD_REQUESTS:
+        raise InputError(
+            f"{count:,} requests are past a workload's limit of {MAX_WORKLOAD_REQUESTS:,}"
+        )
+    requests = list(islice(WORKLOADS[name](np.random.default_rng(seed)), count))
+    # Streams of their own, so that a seed's prompts do not depend on these draws.
+    gaps_s = np.random.default_rng([seed, 1]).exponential(1 / REQUESTS_A_SECOND, count)
+    reply_lengths = np.random.default_rng([seed, 2]).integers(16, 49, count)
+    for request, arrival_s, reply_length in zip(
+        requests, gaps_s.cumsum().tolist(), reply_lengths.tolist(), strict=True
+    ):
+        request.arrival_s, request.reply_length = arrival_s, request.reply_length or reply_length
+    return Trace(name, requests)

@@ -10,16 +10,20 @@ from kvcache.traces.trace import Request, Trace
 from kvcache.traces.workloads import serial_tokens
 
 MAX_RUN_TOKENS = 4_000_000
+_LEAST_MEAN_TOKENS = 100  # in a prompt of any generated workload
 
 
-def first_requests(trace: Trace, count: int | None) -> Trace:
-    if count is None or count >= len(trace.requests):
-        return trace
-    notes = (
-        *trace.notes,
-        f"Only the first {count:,} of {len(trace.requests):,} requests are used.",
-    )
-    return replace(trace, requests=trace.requests[:count], notes=notes)
+def check_count(name: str, count: int, max_tokens: int | None) -> None:
+    """Refuse a workload that must be too long, before the time is spent to make it."""
+    _check_length(name, count * min(max_tokens or _LEAST_MEAN_TOKENS, _LEAST_MEAN_TOKENS))
+
+
+def _check_length(name: str, tokens: int) -> None:
+    if tokens > MAX_RUN_TOKENS:
+        raise InputError(
+            f"{name} has at least {tokens:,} tokens, and a timed run takes at most "
+            f"{MAX_RUN_TOKENS:,}: shorten it with --requests, --max-tokens or --tokens-per-block"
+        )
 
 
 def as_prompts(trace: Trace, max_tokens: int | None, tokens_per_block: int | None) -> Trace:
@@ -30,14 +34,12 @@ def as_prompts(trace: Trace, max_tokens: int | None, tokens_per_block: int | Non
         tokens_per_block = tokens_per_block or max(size, 4)
         lengths = [max(1, -(-length * tokens_per_block // size)) for length in lengths]
         notes.append(f"Each block of {size} tokens became {tokens_per_block} made-up tokens.")
+    if trace.skipped:
+        notes.append(f"{sum(trace.skipped.values()):,} records were skipped.")
     if max_tokens and max(lengths) > max_tokens:
         lengths = [min(length, max_tokens) for length in lengths]
         notes.append(f"Prompts were cut to {max_tokens:,} tokens.")
-    if sum(lengths) > MAX_RUN_TOKENS:
-        raise InputError(
-            f"{trace.name} has {sum(lengths):,} tokens, and a timed run takes at most "
-            f"{MAX_RUN_TOKENS:,}: shorten it with --requests, --max-tokens or --tokens-per-block"
-        )
+    _check_length(trace.name, sum(lengths))
     serials: dict[object, int] = {}
     requests = []
     for index, (request, length) in enumerate(zip(trace.requests, lengths, strict=True)):
@@ -48,6 +50,8 @@ def as_prompts(trace: Trace, max_tokens: int | None, tokens_per_block: int | Non
             tokens = _spell(
                 [serials.setdefault(each, len(serials)) for each in ids], tokens_per_block
             )
+        # As the store takes them, so that no conversion is timed.
+        tokens = tokens.astype(np.int64) if isinstance(tokens, np.ndarray) else tokens
         requests.append(Request(request.scope, tokens[:length]))
     return replace(trace, requests=requests, notes=tuple(notes), block_size=None)
 

@@ -19,6 +19,7 @@ class Request:
     reply_length: int | None = None  # in tokens; it need be given only without `reply`
     session: str | None = None  # a session's requests wait for one another's replies
     logged_cached_tokens: int | None = None  # what the real server said it reused
+    logged_length: int | None = None  # of the prompt, by the real server's tokenizer
     groups: Mapping[str, str] | None = None  # the values of the fields to group results by
 
     def __post_init__(self) -> None:
@@ -39,6 +40,7 @@ class Trace:
     skipped: Mapping[str, int] = field(default_factory=dict)  # records left out, by reason
     # "assumed" means that the log holds separate conversations, and no clock that they share.
     interleaving: Literal["known", "assumed"] = "known"
+    conversations: Mapping[str, str] = field(default_factory=dict)  # of subagents' sessions
 
     @property
     def lengths(self) -> list[int]:

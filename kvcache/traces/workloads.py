@@ -32,16 +32,19 @@ def _zipf_weights(items: int) -> list[float]:
 def chat(rng: np.random.Generator) -> Iterator[Request]:
     """24 conversations at a time under one system prompt. Most end early, and a few go on."""
     system = _text(rng, 32, 32)
-    conversations = [(system, 0)] * 24
+    sessions = map(str, count())
+    conversations = [(system, 0, next(sessions)) for _ in range(24)]
     while True:
         speaker = rng.integers(len(conversations))
-        history, turns = conversations[speaker]
+        history, turns, session = conversations[speaker]
         prompt = np.concatenate([history, _text(rng, 8, 48)])
-        yield Request(_SCOPE, prompt)
         if turns < 11 and rng.random() < (0.8 if turns else 0.45):
-            conversations[speaker] = (np.concatenate([prompt, _text(rng, 16, 48)]), turns + 1)
+            reply = _text(rng, 16, 48)
+            conversations[speaker] = (np.concatenate([prompt, reply]), turns + 1, session)
+            yield Request(_SCOPE, prompt, reply=reply, session=session)
         else:
-            conversations[speaker] = (system, 0)
+            conversations[speaker] = (system, 0, next(sessions))
+            yield Request(_SCOPE, prompt, session=session)
 
 
 def system_prompts(rng: np.random.Generator) -> Iterator[Request]:
@@ -68,17 +71,21 @@ def retrieval(rng: np.random.Generator) -> Iterator[Request]:
 def agent(rng: np.random.Generator) -> Iterator[Request]:
     """4 agents with the same tools. Each context grows by a step, and ends near 1,000 tokens."""
     tools = _text(rng, 128, 128)
-    contexts = deque([tools] * 4)
+    sessions = map(str, count())
+    agents = deque((tools, next(sessions)) for _ in range(4))
     while True:
-        context = np.concatenate([contexts.popleft(), _text(rng, 16, 64)])
-        yield Request(_SCOPE, context)
+        history, session = agents.popleft()
+        context = np.concatenate([history, _text(rng, 16, 64)])
+        yield Request(_SCOPE, context, session=session)
         finished = len(context) > 960 or rng.random() < 0.02
-        contexts.insert(int(rng.integers(len(contexts) + 1)), tools if finished else context)
+        next_step = (tools, next(sessions)) if finished else (context, session)
+        agents.insert(int(rng.integers(len(agents) + 1)), next_step)
 
 
 def loop(rng: np.random.Generator) -> Iterator[Request]:
     """48 prompts of 129 tokens in a fixed order. LRU needs room for all 6,144 stored tokens."""
-    return cycle([Request(_SCOPE, _text(rng, 129, 129)) for _ in range(48)])
+    prompts = [_text(rng, 129, 129) for _ in range(48)]
+    return (Request(_SCOPE, prompt) for prompt in cycle(prompts))
 
 
 def no_reuse(rng: np.random.Generator) -> Iterator[Request]:

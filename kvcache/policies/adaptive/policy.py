@@ -1,35 +1,40 @@
-"""Evict the branch end that promises the fewest hits for the time that it would be held."""
+"""Evict the leaf that promises the fewest hits for the time that it would be held."""
 
 from bisect import bisect_left, bisect_right
-from collections import defaultdict
+from collections import defaultdict, deque
 from heapq import heapify, heappop, heappush, heapreplace
 
-from kvcache.policies.adaptive.history import History, Visit
+from kvcache.errors import InputError
+from kvcache.policies.adaptive.history import History
 from kvcache.policies.adaptive.survival import AGE_EDGES, learn_values, since_last_change
-from kvcache.policies.paged import LeafQueue, PagedPolicy, Query, Run
+from kvcache.policies.adaptive.visit import Visit
+from kvcache.policies.paged import PagedPolicy
+from kvcache.policies.queue import LeafQueue
+from kvcache.policies.view import Query, Run, Victim
 
-_FADE = 1 - 1 / 150  # the race against LRU looks back about 150 requests
-_LEAD_GAIN = 6  # a sixth fewer hits than LRU takes all trust away, and a sixth more doubles it
-_LEAST_LRU_SHARE = 0.02  # of the possible hits, so that a lead over nearly nothing stays finite
 _MOST_REQUESTS_A_REVIEW = 16
-_MOST_REQUESTS_A_LESSON = 1024
+_MOST_REQUESTS_A_FIT = 1024
+_NEWEST_KEPT = 64
 
 
 class Adaptive(PagedPolicy):
     """LRU's victim goes, unless another is worth clearly less. A run's note is its last Visit.
 
-    Each class queues its branch ends by age, and only the oldest of each is weighed.
+    Each class queues its leaves by age, and only the oldest of each is weighed.
     """
 
     newcomers_compete = True
 
-    def __init__(self, budget_bytes: int, stride: int) -> None:
+    def __init__(self, budget_bytes: int, stride: int, history_budgets: float = 16) -> None:
         super().__init__(budget_bytes, stride)
-        self._history = History(budget_bytes, stride)
-        self._visit = Visit()
-        self._newcomer: Run | None = None
-        self._possible_bytes = self._lru_bytes = self._own_bytes = self._trust = 0.0
-        self._now = self._learn_at = self._review_at = self._since = 0
+        if not history_budgets >= 1:
+            raise InputError(f"history_budgets must be at least 1, not {history_budgets}")
+        self._history = History(budget_bytes, stride, history_budgets)
+        self._latest = Visit(0, None, "", 0)
+        self._newest: deque[Run] = deque(maxlen=_NEWEST_KEPT)  # those released last
+        self._newest_use = 0
+        self._trust = 0.0
+        self._fit_at = self._review_at = self._traffic_began = 0
         self._values: dict[int, list[float]] = {}  # by class and age bucket
         self._queues: defaultdict[int, LeafQueue] = defaultdict(LeafQueue)
         # A heap of (value when last weighed, class), and the classes in it.
@@ -37,92 +42,93 @@ class Adaptive(PagedPolicy):
         self._listed: set[int] = set()
 
     def observe(self, query: Query) -> None:
-        self._visit = visit = self._history.remember(query)
-        self._now, self._newcomer = query.now, None
-        own_tokens = 0
+        self._latest = visit = self._history.remember(query)
         for run in query.reused:
-            run.note, own_tokens = visit, run.stop
-        self._possible_bytes = self._possible_bytes * _FADE + visit.known * visit.page_bytes
-        self._lru_bytes = self._lru_bytes * _FADE + self._history.lru_hit_bytes
-        self._own_bytes = self._own_bytes * _FADE + own_tokens * query.bytes_per_token
+            run.note = visit
 
     def admit(self, run: Run) -> bool:
-        run.note, self._newcomer = self._visit, run
+        # A request that ran for long may have dropped out of the history.
+        run.note = self._history.visits.get(run.admitted_at, self._latest)
         return True
 
     def offer(self, run: Run) -> None:
-        visit = run.note
-        kind = visit.kinds[bisect_left(visit.stops, run.stop) - 1]
-        self.queue.push(run.last_used, run, self._queues[kind])
-        if kind not in self._listed:
-            self._listed.add(kind)
-            heappush(self._cheapest, (-1.0, kind))
+        page_class, last_used = _class_of(run), run.last_used
+        self.queue.push(last_used, run)
+        self._queues[page_class].push(last_used, run, keep_others=True)
+        if last_used >= self._newest_use:
+            self._newest_use = last_used
+            self._newest.append(run)
+        if page_class not in self._listed:
+            self._listed.add(page_class)
+            heappush(self._cheapest, (-1.0, page_class))
 
-    def _value(self, run: Run) -> float:
-        """Of the run's last page."""
-        visit = run.note
-        row: list[float] = self._values[visit.kinds[bisect_left(visit.stops, run.stop) - 1]]
-        return row[bisect_right(AGE_EDGES, self._now - run.last_used)]
+    def _value(self, run: Run, page_class: int) -> float:
+        return self._values[page_class][
+            bisect_right(AGE_EDGES, self._latest.number - run.note.number)
+        ]
 
-    def victim(self) -> tuple[Run, int]:
-        if self._now >= self._review_at:
+    def victim(self) -> Victim:
+        if self._latest.number >= self._review_at:
             self._review()
         run = self.queue.first()
-        assert run, "the store asks only while it holds a run that it has offered"
+        assert run, "the index asks only while it holds a run that it has offered"
         if self._trust:
-            bar = self._trust * self._value(run)
-            heap = self._cheapest
-            while heap[0][0] < bar:
-                weighed, kind = heap[0]
-                if not (oldest := self._queues[kind].first()):
-                    self._listed.remove(heappop(heap)[1])
-                    continue
-                value = self._values[kind][bisect_right(AGE_EDGES, self._now - oldest.last_used)]
-                if value < bar:
-                    run, bar = oldest, value
-                if value <= weighed:
-                    break
-                heapreplace(heap, (value, kind))
-            # Value can rise with age, as in a loop. Then the newest run is the one to refuse.
-            newcomer = self._newcomer
-            if newcomer is not run and newcomer and newcomer.ticket and self._value(newcomer) < bar:
-                run = newcomer
-        stops = run.note.stops
-        floor = stops[bisect_left(stops, run.stop) - 1]
-        return run, floor if floor > run.start else run.start
+            cheaper = self._cheaper(self._trust * self._value(run, _class_of(run)))
+            if cheaper and cheaper is not run and self._history.lru.stake(cheaper.size_bytes):
+                run = cheaper
+        bounds = run.note.bounds
+        return Victim(run, max(run.start, bounds[bisect_left(bounds, run.stop) - 1]))
 
-    def _earned_trust(self) -> float:
-        """From 0, which is LRU, to 1. High where LRU misses much, and where it is being beaten."""
-        possible_bytes, lru_bytes = self._possible_bytes, self._lru_bytes
-        if possible_bytes < 1:
-            return 0.0
-        missed = 1 - lru_bytes / possible_bytes
-        lead = (self._own_bytes - lru_bytes) / (lru_bytes + _LEAST_LRU_SHARE * possible_bytes)
-        # The second term takes over only where LRU has almost nothing to lose, as in a loop.
-        at_a_tie = max(missed**2 / 2, missed**16)
-        return min(1.0, max(0.0, at_a_tie * (1 + _LEAD_GAIN * lead)))
+    def _cheaper(self, threshold: float) -> Run | None:
+        """The cheapest candidate whose value is below the threshold."""
+        heap, newest, found = self._cheapest, self._newest, None
+        while heap[0][0] < threshold:
+            weighed, page_class = heap[0]
+            if not (oldest := self._queues[page_class].first()):
+                self._listed.remove(heappop(heap)[1])
+                continue
+            value = self._value(oldest, page_class)
+            if value < threshold:
+                found, threshold = oldest, value
+            if value <= weighed:
+                break
+            heapreplace(heap, (value, page_class))
+        # Value can rise with age, as in a loop. Then the run released last is the one to drop.
+        while newest and not newest[-1].ticket:
+            newest.pop()
+        if newest and self._value(newest[-1], _class_of(newest[-1])) < threshold:
+            return newest[-1]
+        return found
 
     def _review(self) -> None:
-        now = self._now
+        now = self._latest.number
         self._review_at = now + min(_MOST_REQUESTS_A_REVIEW, 1 + now // 4)
-        self._trust = self._earned_trust()
+        self._trust = self._history.lru.review()
         if not self._trust:
             return
-        if now >= self._learn_at:
-            self._learn(now)
+        if now >= self._fit_at:
+            self._fit(now)
         # Values also change with age alone, so every class is weighed again.
-        oldest = {kind: run for kind in self._listed if (run := self._queues[kind].first())}
-        self._cheapest = [(self._value(run), kind) for kind, run in oldest.items()]
-        self._listed = set(oldest)
+        self._cheapest = [
+            (self._value(run, page_class), page_class)
+            for page_class in self._listed
+            if (run := self._queues[page_class].first())
+        ]
+        self._listed = {page_class for _, page_class in self._cheapest}
         heapify(self._cheapest)
 
-    def _learn(self, now: int) -> None:
+    def _fit(self, now: int) -> None:
         history = self._history
-        spells = history.spells()
-        spells = since_last_change(spells[spells[:, 0].searchsorted(self._since) :], now)
-        self._since = int(spells[0, 0])
-        self._values = learn_values(spells, history.family_of, now, history.longest_age)
-        self._learn_at = now + min(_MOST_REQUESTS_A_LESSON, 4 + (now - self._since) // 8)
+        waits = since_last_change(history.log.waits().since(self._traffic_began), now)
+        self._traffic_began = int(waits.began[0])
+        self._values = learn_values(waits, list(history.classes), now, history.longest_wait)
+        self._fit_at = now + min(_MOST_REQUESTS_A_FIT, 4 + (now - self._traffic_began) // 8)
 
     def forget(self, scope: str) -> None:
         self._history.forget(scope)
+
+
+def _class_of(run: Run) -> int:
+    """That of its last page."""
+    visit: Visit = run.note
+    return visit.classes[min(bisect_left(visit.bounds, run.stop), len(visit.classes)) - 1]

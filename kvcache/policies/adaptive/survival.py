@@ -5,9 +5,8 @@ from collections import defaultdict
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
+from kvcache.policies.adaptive.waits import WINDOW_REQUESTS, Floats, Waits
 
-WINDOW_REQUESTS = 16_384
 _HALF_LIFE_REQUESTS = WINDOW_REQUESTS // 2
 # Ages, in requests, fall in buckets of half an octave: bucket b runs from _EDGES[b] to the next.
 _EDGES = np.array(sorted({0, *(round(2 ** (step / 2)) for step in range(31))}))
@@ -20,51 +19,50 @@ _SPAN_FIRST, _SPAN_LAST = np.triu_indices(_BUCKETS)
 _SPAN_GROUPS = np.searchsorted(_SPAN_FIRST, np.arange(_BUCKETS))
 # Evidence spills into the neighbouring buckets.
 _BLUR = 0.4 * np.eye(_BUCKETS) + 0.3 * (np.eye(_BUCKETS, k=1) + np.eye(_BUCKETS, k=-1))
-# A class is drawn towards its family, and a family towards all pages, by this many made-up reuses.
-_PRIOR_REUSES = 3.0
+_WIDE_BLUR = 5 * np.linalg.matrix_power(_BLUR, 4)
+# Each estimate is drawn towards a more general one, by this many made-up reuses.
+_PRIOR_REUSES, _CLASS_PRIOR_REUSES = 3.0, 10.0
 # With no evidence every bucket has this chance of a reuse. Buckets widen, so that ranks as LRU.
 _PRIOR_CHANCE = 0.02
 _RECENT_REQUESTS, _FEWEST_REUSES = 256, 32
 _CHANGED_SHARE = 0.5
 
 
-def since_last_change(spells: Floats, now: int) -> Floats:
-    """The spells without those of earlier traffic, if recent reuses come at quite other ages."""
-    began, ages = spells[spells[:, 3] > 0][:, [0, 3]].T
+def since_last_change(waits: Waits, now: int) -> Waits:
+    """The waits without those of earlier traffic, if recent reuses come at quite other ages."""
+    reused = waits.reused_after > 0
+    began, ages = waits.began[reused], waits.reused_after[reused]
     recent = began + ages > now - _RECENT_REQUESTS
     if min(recent.sum(), (~recent).sum()) < _FEWEST_REUSES:
-        return spells
+        return waits
     buckets = _BUCKET_REACHED.take(ages.astype(np.intp), mode="clip")
     new, old = (
         np.bincount(buckets[part], None, _BUCKETS) / part.sum() for part in (recent, ~recent)
     )
     if np.abs((new - old) @ _BLUR).sum() / 2 < _CHANGED_SHARE:
-        return spells
-    kept: Floats = spells[spells[:, 0] >= now - _RECENT_REQUESTS - np.median(ages[recent])]
-    return kept
+        return waits
+    return waits.since(now - _RECENT_REQUESTS - np.median(ages[recent]))
 
 
 def learn_values(
-    spells: Floats, family_of: list[int], now: int, longest_age: int
+    waits: Waits, levels: list[tuple[int, ...]], now: int, longest_wait: int
 ) -> dict[int, list[float]]:
     """By class and age bucket: the most hits a request that holding a page can earn.
 
     That is over every choice of how long to hold it: its Gittins index. A class that is not yet
     known gets the values of all pages together.
 
-    A *spell* is a range of pages from one use until the next. Each row of `spells` is when it
-    began, its class, its bytes, and the age at which it was reused, or 0. A reuse after
-    `longest_age` would have gone unseen, so waiting counts only up to that.
+    `levels` has each class's features. A reuse after `longest_wait` would have gone unseen, so
+    waiting counts only up to that.
     """
-    began, kinds, sizes, reused_ages = spells.T
-    classes, hit = len(family_of), reused_ages > 0
-    kinds = kinds.astype(np.intp)
-    ages = np.where(hit, reused_ages, np.minimum(now - began, longest_age)).astype(np.intp)
+    features, hit = np.array(levels).T, waits.reused_after > 0
+    classes, began, kinds = len(levels), waits.began, waits.classes.astype(np.intp)
+    ages = np.where(hit, waits.reused_after, np.minimum(now - began, longest_wait)).astype(np.intp)
     buckets = _BUCKET_REACHED.take(ages, mode="clip")
     cells = kinds * _BUCKETS + buckets
     fading = np.exp2((began - now) / _HALF_LIFE_REQUESTS)
     # Pages of one prompt are reused together, so they are less evidence than their number.
-    weights = np.sqrt(sizes)
+    weights = np.sqrt(waits.sizes_bytes)
     weights *= fading / weights.mean()
 
     def table(weights: Floats) -> Floats:
@@ -75,9 +73,17 @@ def learn_values(
     not_yet_waited = table(weights * ~hit * (_EDGES[buckets + 1] - ages) / _WIDTHS[buckets])
     at_risk = (table(weights) @ _FROM_HERE_ON - not_yet_waited).clip(0)
     pooled = (reused.sum(0) @ _BLUR + _PRIOR_CHANCE) / (at_risk.sum(0) @ _BLUR + 1)
-    members = np.equal.outer(np.arange(max(family_of) + 1), family_of).astype(float)
-    families = _chances(members @ reused, members @ at_risk, pooled)
-    chances = np.vstack([_chances(reused, at_risk, families[family_of]), pooled.clip(0, 0.99)])
+    members = _members(features[0])
+    prior = _chances(members @ reused, members @ at_risk, pooled, _PRIOR_REUSES)[features[0]]
+    # Few classes have evidence enough of their own, so each feature first adjusts the prior.
+    for feature in features[1:]:
+        members = _members(feature)
+        seen, expected = members @ reused, members @ (at_risk * prior)
+        level = _ratio(seen.sum(1, keepdims=True), expected.sum(1, keepdims=True))
+        prior = prior * (level * _ratio(seen @ _WIDE_BLUR, expected @ _WIDE_BLUR * level))[feature]
+    chances = np.vstack(
+        [_chances(reused, at_risk, prior, _CLASS_PRIOR_REUSES), pooled.clip(0, 0.99)]
+    )
 
     waiting = np.cumprod(1 - chances, 1) / (1 - chances)
     hits, held = waiting * chances, waiting * (1 - chances / 2) * _WIDTHS
@@ -86,12 +92,22 @@ def learn_values(
     return defaultdict(lambda: pooled_row, enumerate(rows))
 
 
-def _chances(reused: Floats, at_risk: Floats, prior: Floats) -> Floats:
+def _ratio(seen: Floats, expected: Floats) -> Floats:
+    return (seen + _PRIOR_REUSES) / (expected + _PRIOR_REUSES)
+
+
+def _members(feature: NDArray[np.int64]) -> Floats:
+    """For each level of a feature, which classes have it."""
+    members: Floats = np.equal.outer(np.arange(feature.max() + 1), feature).astype(float)
+    return members
+
+
+def _chances(reused: Floats, at_risk: Floats, prior: Floats, prior_reuses: float) -> Floats:
     """The chance of a reuse in each bucket, for a page that has waited until it."""
     expected = (at_risk * prior).sum(1, keepdims=True)
-    level = (reused.sum(1, keepdims=True) + _PRIOR_REUSES) / (expected + _PRIOR_REUSES)
-    prior_at_risk = _PRIOR_REUSES / (prior * level).clip(1e-9, 0.99)
-    chances: Floats = (reused @ _BLUR + _PRIOR_REUSES) / (at_risk @ _BLUR + prior_at_risk)
+    level = (reused.sum(1, keepdims=True) + prior_reuses) / (expected + prior_reuses)
+    prior_at_risk = prior_reuses / (prior * level).clip(1e-9, 0.99)
+    chances: Floats = (reused @ _BLUR + prior_reuses) / (at_risk @ _BLUR + prior_at_risk)
     return chances.clip(0, 0.99)
 
 

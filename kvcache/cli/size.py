@@ -1,0 +1,34 @@
+"""`kvcache size`."""
+
+from argparse import ArgumentParser, Namespace
+
+from kvcache.cli.flags import add_model_flags
+from kvcache.cli.terminal import print_json, say
+from kvcache.commands.size import size_model
+from kvcache.units import format_size
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    add_model_flags(parser, positional=True)
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def main(arguments: Namespace) -> int:
+    size = size_model(arguments.model, tp=arguments.tp, kv_dtype=arguments.kv_dtype)
+    if arguments.json:
+        print_json(size)
+        return 0
+    say(
+        f"Model        {size.model} ({size.family})",
+        f"KV a token   {size.bytes_per_token:,} bytes ({format_size(size.bytes_per_token)})"
+        + (f", summed over {size.tp} GPUs" if size.tp > 1 else ""),
+        f"             = {size.bytes_per_token_from}",
+    )
+    if size.checkpoint_bytes:
+        say(
+            f"Checkpoint   {size.checkpoint_bytes:,} bytes ({format_size(size.checkpoint_bytes)})",
+            f"             = {size.checkpoint_bytes_from}",
+            "             A hit needs one of these, besides the KV of its tokens.",
+        )
+    say(f"Page         {size.page_tokens:,} tokens")
+    return 0

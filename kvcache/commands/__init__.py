@@ -1,0 +1,1 @@
+"""Each command as one function with typed results. The command line only parses and prints."""

@@ -1,0 +1,1 @@
+"""What is cached, and who is using it. There are no models, arrays or locks here."""

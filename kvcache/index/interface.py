@@ -1,0 +1,186 @@
+"""The lifetime of a request in an index: match, acquire, reserve, publish, release."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from kvcache.policies.view import Space
+from kvcache.shapes.kv import KvShape
+
+
+@dataclass(slots=True)
+class Prompt:
+    """Positions are in tokens, at page boundaries."""
+
+    scope: str
+    model: str
+    key: bytes  # a name of one fixed length for each page
+    reusable: int  # a hit ends here at the latest, so that at least one token is computed
+    storable: int  # past `reusable` where the reply is cached too
+    bytes_per_token: int
+    reply_length: int | None = None
+    checkpoint_at: int = 0  # the prompt's end, for a hybrid model
+
+
+class Entry:
+    """Tokens `start` to `stop` of the prompt of request number `admitted_at`."""
+
+    __slots__ = ("admitted_at", "pins", "size_bytes", "space", "start", "stop")
+
+    space: Space
+    start: int
+    stop: int
+    size_bytes: int
+    admitted_at: int
+    pins: int  # the leases that hold it
+
+
+@dataclass(slots=True)
+class Match:
+    tokens: int  # that the request can reuse
+    entries: Sequence[Entry]  # that hold them, in order; the last may go on further
+    held_tokens: int  # more than `tokens` only where a hybrid model lacks a checkpoint
+    version: int  # of the index; `acquire` looks again if it has changed
+
+
+@dataclass(slots=True)
+class Lease:
+    """A request's hold on the index. Nothing that it has matched or published is evicted."""
+
+    prompt: Prompt
+    number: int
+    reused_tokens: int
+    published_tokens: int
+    tip: Entry | None
+    reserved_bytes: int = 0  # room for KV that no other request can match
+
+
+class Listener(Protocol):
+    """Follows the index, as the store's arrays and events do."""
+
+    def admitted(self, entry: Entry) -> None: ...
+
+    def split(self, head: Entry, tail: Entry) -> None:
+        """`head` is new, and holds what were the first tokens of `tail`."""
+
+    def evicted(self, entry: Entry, start: int, size_bytes: int) -> None:
+        """The entry is about to lose its tokens from `start` on."""
+
+    def skipped(self, lease: Lease, start: int, stop: int) -> None:
+        """These tokens were published, but not stored."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    stride: int  # tokens in a page
+    page_key_bytes: int
+
+
+class Index(ABC):
+    """Cached KV and the KV of running requests share one budget, which holds at every moment."""
+
+    def __init__(
+        self,
+        budget_bytes: int,
+        layout: Layout,
+        listener: Listener | None,
+        hybrid: KvShape | None = None,
+    ) -> None:
+        self._hybrid = hybrid
+        self.budget_bytes = budget_bytes
+        self.stride = layout.stride
+        self.requests = 0  # acquired so far, and so the number of the next
+        self.evictions = 0  # pages, copies or checkpoints
+        self.free_bytes = budget_bytes
+        self.reserved_bytes = self.pinned_bytes = 0
+        self._page_key_bytes = layout.page_key_bytes
+        self._listener = listener
+        self._now_s: float | None = None
+
+    @property
+    def resident_bytes(self) -> int:
+        return self.budget_bytes - self.free_bytes - self.reserved_bytes
+
+    @property
+    def obtainable_bytes(self) -> int:
+        """Free now, or after evicting all that is not pinned."""
+        return self.budget_bytes - self.pinned_bytes - self.reserved_bytes
+
+    def advance(self, now_s: float) -> None:
+        """Move the clock. An index that is never told the time has none."""
+        self._now_s = now_s
+
+    @abstractmethod
+    def match(self, prompt: Prompt) -> Match:
+        """Find the longest stored prefix. This changes nothing."""
+
+    @abstractmethod
+    def acquire(self, prompt: Prompt, match: Match | None = None) -> Lease:
+        """Match, tell the policy, and pin. An earlier `match` saves looking again."""
+
+    def refresh(self, prompt: Prompt, match: Match) -> bool:
+        """Acquire and release at once, where the match leaves nothing to store or split.
+
+        Otherwise return False and change nothing. On a small model, a lease is a tenth of a hit.
+        """
+        return False
+
+    def running_bytes(self, prompt: Prompt, tokens: int) -> int:
+        """What a request takes while it holds this many tokens."""
+        size_bytes = -(-tokens // self.stride) * self.stride * prompt.bytes_per_token
+        if self._hybrid:
+            size_bytes += self._hybrid.checkpoint_bytes_at(tokens, self.stride)
+        return size_bytes
+
+    def has_room(self, prompt: Prompt, match: Match, tokens: int) -> bool:
+        """Whether a request that acquired this match could then reserve this many tokens."""
+        needed_bytes = self.running_bytes(prompt, tokens)
+        for entry in match.entries:
+            if entry.pins:
+                shared_tokens = min(entry.stop, match.held_tokens) - entry.start
+                needed_bytes -= shared_tokens * prompt.bytes_per_token
+        return needed_bytes <= self.obtainable_bytes
+
+    def reserve(self, lease: Lease, tokens: int) -> bool:
+        """Evict to make room for the request's first `tokens`. If that can't be, change nothing."""
+        prompt = lease.prompt
+        held_bytes = lease.published_tokens * prompt.bytes_per_token + lease.reserved_bytes
+        needed_bytes = self.running_bytes(prompt, tokens) - held_bytes
+        if needed_bytes > 0:
+            if needed_bytes > self.obtainable_bytes:
+                return False
+            lease.reserved_bytes += needed_bytes
+            self.reserved_bytes += needed_bytes
+            self.free_bytes -= needed_bytes
+            if self.free_bytes < 0:
+                self.evict()
+        return True
+
+    def _give_back(self, lease: Lease, most_bytes: int) -> None:
+        size_bytes = min(most_bytes, lease.reserved_bytes)
+        lease.reserved_bytes -= size_bytes
+        self.reserved_bytes -= size_bytes
+        self.free_bytes += size_bytes
+
+    @abstractmethod
+    def publish(self, lease: Lease, stop: int) -> None:
+        """Let others match the request's pages up to `stop`.
+
+        Pages that were not reserved are stored as far as room can be made for them.
+        """
+
+    @abstractmethod
+    def release(self, lease: Lease) -> None:
+        """Unpin, and give back what is still reserved. Recency is the order of release."""
+
+    @abstractmethod
+    def evict(self) -> None:
+        """Evict until `free_bytes` is no longer negative."""
+
+    @abstractmethod
+    def entries_of(self, scope: str) -> list[Entry]: ...
+
+    @abstractmethod
+    def clear(self, scope: str) -> None:
+        """Drop all that a scope has stored. It must hold no lease."""

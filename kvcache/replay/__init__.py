@@ -1,0 +1,1 @@
+"""Hit rates from the index alone: one shared cache, and one request at a time."""

@@ -1,0 +1,96 @@
+"""What every format may say about a request besides its prompt: when, for whom, and its group."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+
+from kvcache.errors import InputError
+from kvcache.traces.clock import Clock
+from kvcache.traces.envelope import Envelope
+from kvcache.traces.record import Record, label_of
+from kvcache.traces.roles import GivenFields
+from kvcache.traces.trace import Request
+
+ONE_SCOPE = "all"
+_SECRET_FIELDS = ("cache_salt", "extra_key")
+
+
+@lru_cache(maxsize=4096)
+def scope_name(parts: tuple[tuple[str, str], ...]) -> str:
+    """One name for each set of (field, value), and never the same for two."""
+    values = dict(parts)
+    names = [values.pop("scope", ONE_SCOPE)]
+    for field in sorted(values):
+        value = values[field]
+        if field in _SECRET_FIELDS:  # scopes are printed and archived
+            value = hashlib.sha256(value.encode(errors="surrogatepass")).hexdigest()[:16]
+        names.append(f"{field}={value}")
+    return "|".join(name.replace("\\", "\\\\").replace("|", "\\|") for name in names)
+
+
+class Context:
+    """Fills in requests from the layers of their records, for one log."""
+
+    def __init__(self, given: GivenFields, by: Sequence[str]) -> None:
+        self.clock = Clock()
+        self._given = given
+        self._by = by
+        self._unseen = set(by) - {"scope", "session"}
+        self._groups: dict[tuple[str | None, ...], Mapping[str, str]] = {}
+        self._example: Record | None = None
+
+    def request(self, envelope: Envelope, time_unit: str | None = None) -> Request:
+        """A request that still lacks its prompt and its reply's tokens."""
+        request = Request(ONE_SCOPE, ())
+        scope: dict[str, str] = {}
+        timed, time_field = envelope.body, None
+        settled = self._given.settled
+        for index, layer in enumerate(envelope.layers):
+            record, columns = layer.record, layer.columns
+            fields = record.fields
+            # The first layer holds what the user named, and nothing else may stand in for that.
+            barred = settled if index else ()
+            for name in columns.scope:
+                if fields[name] not in (None, "") and name not in scope and name not in barred:
+                    scope[name] = record.label(name)
+            if columns.arrival and not time_field and "arrival" not in barred:
+                for name in columns.arrival:
+                    if fields[name] is not None:
+                        timed, time_field = record, name
+                        break
+            if columns.session and request.session is None and "session" not in barred:
+                name_found = record.first(*columns.session)
+                request.session = (name_found and record.label(name_found)) or None
+            if request.reply_length is None and "output_length" not in barred:
+                for name in columns.reply_length:
+                    if fields[name] is not None and type(fields[name]) is not list:
+                        request.reply_length = record.count(name)
+                        break
+            if columns.cached_tokens and request.logged_cached_tokens is None:
+                request.logged_cached_tokens = record.optional_count(*columns.cached_tokens)
+                request.logged_length = record.optional_count(*columns.prompt_length)
+        if scope:
+            request.scope = scope_name(tuple(scope.items()))
+        request.arrival_s = self.clock.seconds(timed, time_field, time_unit)
+        if self._by:
+            request.groups = self.groups([each.record for each in envelope.layers])
+        return request
+
+    def groups(self, records: Sequence[Record]) -> Mapping[str, str]:
+        self._example = self._example or records[0]
+        values = []
+        for path in self._by:
+            found = (value for record in records if (value := record.at(path)) is not None)
+            value = next(found, None)
+            values.append(None if value is None else label_of(value))
+            if value is not None:
+                self._unseen.discard(path)
+        if tuple(values) not in self._groups:
+            named = zip(self._by, values, strict=True)
+            self._groups[tuple(values)] = {path: each for path, each in named if each is not None}
+        return self._groups[tuple(values)]
+
+    def check_groups_seen(self) -> None:
+        for path in sorted(self._unseen):
+            names = ", ".join(list(self._example.fields)[:12]) if self._example else ""
+            raise InputError(f"--by {path}: no record has that field. The first has {names}")

@@ -1,0 +1,64 @@
+"""A chat in the one form that chat templates take, whichever API it came through."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import NotRequired, TypedDict
+
+from kvcache.traces.record import Json
+
+
+class Arguments(dict[str, Json]):
+    """A tool call's arguments, parsed as engines parse them. A few templates want the text."""
+
+    text: str
+
+
+class Function(TypedDict):
+    name: str
+    arguments: Json
+
+
+class ToolCall(TypedDict):
+    id: NotRequired[str]
+    type: str
+    function: Function
+
+
+class Message(TypedDict):
+    role: str
+    content: str
+    name: NotRequired[str]
+    reasoning_content: NotRequired[str]
+    tool_calls: NotRequired[list[ToolCall]]
+    tool_call_id: NotRequired[str]
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: list[Message]
+    tools: list[Json] = field(default_factory=list)
+    # What else reaches the template, such as `documents` and `add_generation_prompt`.
+    settings: Mapping[str, Json] = field(default_factory=dict)
+
+
+def tool_call(name: str, arguments: Json, call_id: str | None = None) -> ToolCall:
+    text = arguments if isinstance(arguments, str) else None
+    if text is not None:
+        with suppress(ValueError, RecursionError):  # a model wrote it, so it may well be broken
+            arguments = json.loads(text or "{}")
+    if isinstance(arguments, dict) or arguments is None:
+        arguments = Arguments(arguments or {})
+        arguments.text = text or json.dumps(arguments, ensure_ascii=False, default=str)
+    function = Function(name=name, arguments=arguments)
+    if call_id:
+        return ToolCall(id=call_id, type="function", function=function)
+    return ToolCall(type="function", function=function)
+
+
+def stand_in(part: Json) -> str:
+    """Text for an image, a sound or a file: equal for equal ones, and different from its start."""
+    digest = hashlib.sha256(json.dumps(part, sort_keys=True, default=repr).encode()).hexdigest()
+    return digest[:32]
