@@ -6,7 +6,7 @@ setup(
     description="A prefix KV cache that measures whether it makes LLM requests wait less",
     python_requires=">=3.11",
     packages=find_packages(include=["kvcache", "kvcache.*"]),
-    package_data={"kvcache": ["py.typed", "report/templates/*.html"]},
+    package_data={"kvcache": ["py.typed", "report/templates/*.html", "serving/*.toml"]},
     install_requires=[
         "numpy>=2.2",
         # Only the command line uses these. `import kvcache` needs NumPy alone.
@@ -21,8 +21,18 @@ setup(
     ],
     entry_points={"console_scripts": ["kvcache = kvcache.cli.main:main"]},
     extras_require={
-        "bench": ["asv==0.6.6", "asv_runner==0.3.2", "virtualenv"],
+        "bench": ["asv==0.6.6", "asv_runner==0.3.2", "scipy", "virtualenv"],
+        "dask": ["distributed>=2025.1"],
         "pretrained": ["torch>=2.11"],
-        "test": ["hypothesis", "import-linter", "mypy", "playwright", "pytest", "ruff"],
+        "test": [
+            "distributed",
+            "scipy-stubs",
+            "hypothesis",
+            "import-linter",
+            "mypy",
+            "playwright",
+            "pytest",
+            "ruff",
+        ],
     },
 )

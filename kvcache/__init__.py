@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from kvcache.commands.replay import replay_log as replay_log
     from kvcache.commands.report import report_run as report_run
     from kvcache.commands.run import run_experiment as run_experiment
+    from kvcache.commands.simulate import simulate_log as simulate_log
     from kvcache.commands.size import size_model as size_model
     from kvcache.errors import InputError
     from kvcache.models.counting import CountingModel
@@ -16,6 +17,11 @@ if TYPE_CHECKING:
     from kvcache.policies.queue import LeafQueue
     from kvcache.policies.registry import POLICIES
     from kvcache.policies.view import Query, Run, Victim
+    from kvcache.serving.profile import Profile as Profile
+    from kvcache.serving.routers import Incoming as Incoming
+    from kvcache.serving.routers import Replica as Replica
+    from kvcache.serving.routers import Router as Router
+    from kvcache.serving.setup import Hardware as Hardware
     from kvcache.store.store import Store
     from kvcache.traces.options import Reading as Reading
 
@@ -50,6 +56,12 @@ _HOMES = {
     "audit_run": "commands.audit",
     "report_run": "commands.report",
     "run_experiment": "commands.run",
+    "simulate_log": "commands.simulate",
+    "Hardware": "serving.setup",
+    "Profile": "serving.profile",
+    "Incoming": "serving.routers",
+    "Replica": "serving.routers",
+    "Router": "serving.routers",
     "size_model": "commands.size",
     "replay_log": "commands.replay",
 }

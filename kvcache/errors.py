@@ -7,6 +7,10 @@ class InputError(ValueError):
     """An argument or a file is wrong. The message names the cause and the place."""
 
 
+class WorkerDiedError(RuntimeError):
+    """A worker process was killed, or a cluster was lost."""
+
+
 def whole_number(name: str, value: object, minimum: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise InputError(f"{name} must be an integer, not {value!r}")

@@ -5,10 +5,13 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
+
+from kvcache.cluster import Cluster
+from kvcache.errors import WorkerDiedError
 
 if TYPE_CHECKING:
     from multiprocessing.connection import Connection
@@ -20,11 +23,9 @@ Result = TypeVar("Result")
 # From a description and a number of steps, a function to call after each step.
 Progress: TypeAlias = Callable[[str, int], AbstractContextManager[Callable[[], None]]]
 
+# Below this many in all, starting processes costs more than it saves.
+_LEAST_PARALLEL_REQUESTS = 40_000
 _in_worker: list[Any] = []  # what the jobs share
-
-
-class WorkerDiedError(RuntimeError):
-    """A worker process was killed."""
 
 
 def no_progress(description: str, steps: int) -> AbstractContextManager[Callable[[], None]]:
@@ -47,13 +48,45 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
-def run_jobs(
+class Workers(Generic[Shared], ExitStack):
+    """Runs jobs that share one large object: here, on all cores, or on a Dask cluster."""
+
+    def __init__(
+        self, shared: Shared, processes: int | None, dask: str | None, progress: Progress
+    ) -> None:
+        super().__init__()
+        self._shared, self._processes, self._progress = (
+            shared,
+            processes or usable_cores(),
+            progress,
+        )
+        self._cluster = self.enter_context(Cluster(dask, shared)) if dask else None
+
+    def run(
+        self,
+        description: str,
+        work: Callable[[Shared, Job], Result],
+        jobs: Sequence[Job],
+        size: float,
+    ) -> list[Result]:
+        """`work(shared, job)` for each job. `size` is that of them all, in requests served."""
+        if self._cluster:
+            results = self._cluster.run(partial(_run, work), jobs)
+        elif min(self._processes, len(jobs)) < 2 or size < _LEAST_PARALLEL_REQUESTS:
+            results = (_run(work, self._shared, job) for job in jobs)
+        else:
+            results = _in_processes(work, self._shared, jobs, self._processes)
+        found = []
+        with self._progress(description, len(jobs)) as advance, closing(results):
+            for result in results:
+                found.append(result)
+                advance()
+        return found
+
+
+def _in_processes(
     work: Callable[[Shared, Job], Result], shared: Shared, jobs: Sequence[Job], processes: int
-) -> Iterator[Result]:
-    """Yield `work(shared, job)` for each job, in order. `shared` goes to each process once."""
-    if min(processes, len(jobs)) < 2:
-        yield from (_run(work, shared, job) for job in jobs)
-        return
+) -> Generator[Result, None, None]:
     import multiprocessing
     from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 

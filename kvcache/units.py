@@ -78,6 +78,30 @@ def format_time(time_ns: float) -> str:
     return f"{time_ns:.0f} ns"
 
 
+def parse_seconds(text: str) -> float:
+    found = re.fullmatch(r"\s*(\d{1,9}(?:\.\d{1,9})?)\s*(s|ms|us|µs|min|)\s*", text.lower())
+    if not found or (not found[2] and float(found[1])):
+        raise InputError(f"{text!r} is not a time: give a unit, as in 2s or 500ms")
+    return float(found[1]) * {"min": 60, "ms": 1e-3, "us": 1e-6, "µs": 1e-6}.get(found[2], 1)
+
+
+def format_seconds(time_s: float, digits: int = 3) -> str:
+    rounded_s = float(f"{time_s:.{digits}g}")
+    return f"{rounded_s:,g} s" if rounded_s >= 1 else f"{rounded_s * 1000:g} ms"
+
+
+def format_rate(bytes_per_s: float) -> str:
+    return f"{bytes_per_s / 1e9:,.4g} GB/s"
+
+
+def format_size_as_typed(size_bytes: int) -> str:
+    """In decimal units if it is a round number of them, as 512 GB is."""
+    power = min((len(str(size_bytes)) - 1) // 3, len(_DECIMAL_UNITS) - 1)
+    if power and not size_bytes * 10 % 1000**power:
+        return f"{size_bytes / 1000**power:g} {_DECIMAL_UNITS[power]}"
+    return format_size(size_bytes)
+
+
 def spreadsheet_safe(text: str) -> str:
     """A spreadsheet would run a cell that starts like a formula."""
     text = printable(text)

@@ -3,10 +3,13 @@
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from inspect import signature
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 from kvcache.errors import InputError
-from kvcache.units import parse_size
+from kvcache.units import parse_seconds, parse_size
+
+Value = TypeVar("Value")
 
 POLICIES_HELP = "names, or file.py:Class for your own, each with any :setting=value"
 
@@ -20,11 +23,27 @@ def at_least(minimum: int) -> Callable[[str], int]:
     return convert
 
 
-def size_bytes(text: str) -> int:
-    try:
-        return parse_size(text)
-    except InputError as error:
-        raise ArgumentTypeError(str(error)) from None
+def _parsed_by(parse: Callable[[str], Value]) -> Callable[[str], Value]:
+    def convert(text: str) -> Value:
+        try:
+            return parse(text)
+        except InputError as error:
+            raise ArgumentTypeError(str(error)) from None
+
+    return convert
+
+
+def _parse_rate(text: str) -> int:
+    if not (bytes_per_s := parse_size(text.lower().removesuffix("/s"))):
+        raise InputError("a link's speed must be above 0")
+    return bytes_per_s
+
+
+size_bytes, rate_bytes, seconds = (
+    _parsed_by(parse_size),
+    _parsed_by(_parse_rate),
+    _parsed_by(parse_seconds),
+)
 
 
 def list_of(convert: Callable[[str], Any]) -> Callable[[str], list[Any]]:
@@ -32,7 +51,10 @@ def list_of(convert: Callable[[str], Any]) -> Callable[[str], list[Any]]:
         parts = [part.strip() for part in text.split(",")]
         if not all(parts):
             raise ArgumentTypeError(f"the list {text!r} has an empty item")
-        return list(dict.fromkeys(map(convert, parts)))
+        try:
+            return list(dict.fromkeys(map(convert, parts)))
+        except ValueError:
+            raise ArgumentTypeError(f"expected numbers, not {text!r}") from None
 
     return split
 
@@ -41,6 +63,22 @@ def flags_for(command: Callable[..., object], arguments: Namespace) -> dict[str,
     """A command's function takes its flags under their own names."""
     names = signature(command).parameters
     return {name: value for name, value in vars(arguments).items() if name in names}
+
+
+def add_sweep_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--out", type=Path, metavar="DIR", help="a new folder for a report and its figures")
+    add(
+        "--by",
+        type=list_of(str),
+        action="extend",
+        default=[],
+        metavar="FIELD",
+        help="hit rates for each value of a field, such as a tenant",
+    )
+    add("--seed", type=at_least(0), default=7, help="for a workload (7)")
+    add("--jobs", type=at_least(1), metavar="N", help="processes for a long sweep (all cores)")
+    add("--dask", metavar="ADDRESS", help="run the sweep on a Dask cluster, with kvcache[dask]")
 
 
 def add_model_flags(parser: ArgumentParser, positional: bool = False) -> None:

@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from kvcache import __version__
-from kvcache.errors import InputError
-from kvcache.parallel import WorkerDiedError
+from kvcache.errors import InputError, WorkerDiedError
 from kvcache.units import printable
 
 # Each has a module of its name, with `add_flags` and `main`.
 _COMMANDS = {
     "size": "the KV that a model keeps for each token",
     "replay": "hit rate against budget, for a request log",
+    "simulate": "predict how long a log's requests wait, with the cache and without",
     "run": "time policies against recomputation, with evidence",
     "audit": "check a run independently",
     "report": "write a run's report.html",

@@ -9,6 +9,7 @@ from pathlib import Path
 from kvcache.cli.flags import (
     POLICIES_HELP,
     add_model_flags,
+    add_sweep_flags,
     at_least,
     flags_for,
     list_of,
@@ -40,18 +41,9 @@ def add_flags(parser: ArgumentParser) -> None:
     add("--budgets", type=list_of(str), help="as in 64GiB or 8192tokens (where the curve rises)")
     add("--policies", type=list_of(str), help=f"{POLICIES_HELP} (the paged ones, and optimal)")
     add("--prompts-only", action="store_true", help="do not cache replies")
-    add(
-        "--by",
-        type=list_of(str),
-        action="extend",
-        default=[],
-        metavar="FIELD",
-        help="hit rates for each value of a field, such as a tenant",
-    )
     add("--stride", type=at_least(1), metavar="N", help="tokens in a page, for tokens or text (16)")
     add("--warmup", type=float, default=0.0, help="the share of requests not counted (0)")
-    add("--seed", type=at_least(0), default=7, help="for a workload (7)")
-    add("--jobs", type=at_least(1), metavar="N", help="processes for a long sweep (all cores)")
+    add_sweep_flags(parser)
     add("--plot", type=Path, metavar="FILE", help="also draw the curves: .png, .svg or .pdf")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--json", action="store_true", help="print JSON")
@@ -72,6 +64,8 @@ def main(arguments: Namespace) -> int:
     finally:  # a reader such as `head` may have stopped listening
         if plot:
             _draw(result, plot)
+    if arguments.out and not (arguments.json or arguments.csv):
+        say("", f"See {arguments.out / 'report.html'}")
     return 0
 
 
@@ -198,9 +192,5 @@ def _print_goal(result: ReplayResult) -> None:
 def _draw(result: ReplayResult, path: Path) -> None:
     from kvcache.report import plots
 
-    curves = {
-        policy: [(row.budget_bytes, row.hit_rate) for row in rows]
-        for policy, rows in _curves(result.results).items()
-    }
-    figure = plots.hit_rate_curves(curves, result.ceiling, result.trace)
+    figure = plots.hit_rate_curves(result.curves, result.ceiling, result.trace)
     write_whole(path, plots.render(figure, path.suffix[1:].lower()))

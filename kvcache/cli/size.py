@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from kvcache.cli.flags import add_model_flags
+from kvcache.cli.flags import add_model_flags, flags_for
 from kvcache.cli.terminal import print_json, say
 from kvcache.commands.size import size_model
 from kvcache.units import format_size
@@ -10,11 +10,12 @@ from kvcache.units import format_size
 
 def add_flags(parser: ArgumentParser) -> None:
     add_model_flags(parser, positional=True)
+    parser.add_argument("--gpu", metavar="NAME", help="also say how many tokens fit, as on h100")
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def main(arguments: Namespace) -> int:
-    size = size_model(arguments.model, tp=arguments.tp, kv_dtype=arguments.kv_dtype)
+    size = size_model(**flags_for(size_model, arguments))
     if arguments.json:
         print_json(size)
         return 0
@@ -31,4 +32,10 @@ def main(arguments: Namespace) -> int:
             "             A hit needs one of these, besides the KV of its tokens.",
         )
     say(f"Page         {size.page_tokens:,} tokens")
+    if size.weights_bytes:
+        say(
+            f"Weights      {format_size(size.weights_bytes)}",
+            f"KV pool      about {size.kv_tokens:,} tokens on {size.tp} × {size.gpu}",
+            "             = 90% of the memory, less the weights and the engine's workspace",
+        )
     return 0

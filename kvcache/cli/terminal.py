@@ -1,11 +1,11 @@
 """Tables and progress. Users' text is never read as markup or as control codes."""
 
-import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from time import monotonic
 
+from kvcache.files import to_json
 from kvcache.units import printable
 
 
@@ -30,8 +30,7 @@ def print_table(
 
 
 def print_json(result: object) -> None:
-    """`result` is made of dataclasses."""
-    print(json.dumps(result, indent=1, default=vars, allow_nan=False))
+    print(to_json(result))
 
 
 def say(*lines: str) -> None:

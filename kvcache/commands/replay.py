@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from os import PathLike
+from pathlib import Path
 
 from kvcache.errors import InputError, whole_number
-from kvcache.parallel import Progress, collector_paused, no_progress, run_jobs, usable_cores
+from kvcache.files import require_new
+from kvcache.parallel import Progress, Workers, collector_paused, no_progress
 from kvcache.policies.registry import PAGED_POLICIES, canonical_name, find_policy
 from kvcache.replay.budgets import least_reaching, powers_of_two, where_it_rises
 from kvcache.replay.groups import groups_of, logged_counts
@@ -20,8 +23,6 @@ from kvcache.units import Budget, budget_like, parse_budget
 
 GOAL_SHARE = 0.9  # of the ceiling
 _SESSIONS_SHOWN = (1, 10, 100, 1000)
-# Below this many requests in all, starting processes costs more than it saves.
-_PARALLEL_REQUESTS = 40_000
 
 
 @dataclass(frozen=True)
@@ -50,11 +51,15 @@ def replay_log(
     stride: int | None = None,
     warmup: float = 0.0,
     reading: Reading | None = None,
+    out: str | PathLike[str] | None = None,
     jobs: int | None = None,
+    dask: str | None = None,
     progress: Progress = no_progress,
 ) -> ReplayResult:
     """Serve a log from one shared cache, one request at a time. The arguments are the flags."""
     reading = reading or Reading()
+    if out:
+        require_new(Path(out))
     names = list(dict.fromkeys(map(_checked_policy, policies or [*PAGED_POLICIES, OPTIMAL])))
     given = [parse_budget(each) for each in budgets or ()]
     shape = _shape(model, bytes_per_token, tp, kv_dtype, given)
@@ -66,10 +71,11 @@ def replay_log(
             stride = None if stride is None else whole_number("stride", stride, 1)
             replay = Replay(trace, shape, stride, warmup, cache_replies=not prompts_only)
             ceiling_tokens = replay.counted(replay.ceiling)
-        sweep = _Sweep(replay, jobs or usable_cores(), progress)
-        hits = sweep.hit_rates(names, given or sweep.default_budgets())
-        like = given[0] if given else None
-        goals = sweep.least_budgets(names, like) if ceiling_tokens else dict.fromkeys(names)
+        with Workers(replay, jobs, dask, progress) as workers:
+            sweep = _Sweep(replay, workers)
+            hits = sweep.hit_rates(names, given or sweep.default_budgets())
+            like = given[0] if given else None
+            goals = sweep.least_budgets(names, like) if ceiling_tokens else dict.fromkeys(names)
         spread = []
         if trace.interleaving == "assumed" and ceiling_tokens:
             count = len(conversations_of(trace))
@@ -82,7 +88,7 @@ def replay_log(
                 )
 
     replies_matter = trace.block_size and any(each.reply_length for each in trace.requests)
-    return ReplayResult(
+    result = ReplayResult(
         trace=trace.name,
         format=trace.format,
         notes=[*trace.notes, *_notes(replay, names, prompts_only)],
@@ -106,12 +112,17 @@ def replay_log(
             name: sweep.bytes_of(goals[name]) for name in names
         },
         budget_for_90_percent_of_ceiling={
-            name: each.text if each else None for name, each in goals.items()
+            name: each.text if (each := goals[name]) else None for name in names
         },
         sessions_spread=spread,
         results=list(hits),
         groups=groups_of(replay, reading.by, hits),
     )
+    if out:
+        from kvcache.report.folders import write_replay  # matplotlib is slow to import
+
+        write_replay(Path(out), result)
+    return result
 
 
 def _checked_policy(name: str) -> str:
@@ -166,31 +177,22 @@ def _notes(replay: Replay, policies: list[str], prompts_only: bool) -> list[str]
 
 
 class _Sweep:
-    def __init__(self, replay: Replay, processes: int, progress: Progress) -> None:
-        self._replay, self._processes, self._progress = replay, processes, progress
+    def __init__(self, replay: Replay, workers: Workers[Replay]) -> None:
+        self._replay, self._workers = replay, workers
         self._hits: dict[_Point, Counts] = {}
 
     def bytes_of(self, budget: Budget | None) -> int | None:
         return budget.size_bytes(self._replay.shape.bytes_per_budget_token) if budget else None
-
-    def _processes_for(self, work: float) -> int:
-        return self._processes if work >= _PARALLEL_REQUESTS else 1
 
     def _run(self, points: list[_Point]) -> None:
         replay = self._replay
         new = [each for each in points if each not in self._hits]
         self._hits |= {each: _hits_at(replay, each) for each in new if not replay.work(each.policy)}
         slow = [each for each in new if each not in self._hits]
-        with self._progress("Replaying", len(slow)) as advance:
-            results = run_jobs(
-                _hits_at,
-                replay,
-                slow,
-                self._processes_for(sum(replay.work(each.policy) for each in slow)),
-            )
-            for point, hits in zip(slow, results, strict=True):
-                self._hits[point] = hits
-                advance()
+        work = sum(replay.work(each.policy) for each in slow)
+        self._hits.update(
+            zip(slow, self._workers.run("Replaying", _hits_at, slow, work), strict=True)
+        )
 
     def _curve(self, policy: str) -> dict[int, int]:
         own = {point: hits for point, hits in self._hits.items() if point.policy == policy}
@@ -215,16 +217,12 @@ class _Sweep:
         return rates
 
     def least_budgets(self, policies: list[str], like: Budget | None) -> dict[str, Budget | None]:
+        policies = policies[::-1]  # the slowest are listed last, and should start first
         searches = [_Search(policy, self._curve(policy), like) for policy in policies]
         # A search is about four runs, one after another, so the longest gains nothing from a pool.
         spared = 4 * sum(sorted(map(self._replay.work, policies))[:-1])
-        found = {}
-        with self._progress("Sizing", len(searches)) as advance:
-            results = run_jobs(_least_budget, self._replay, searches, self._processes_for(spared))
-            for policy, budget in zip(policies, results, strict=True):
-                found[policy] = budget
-                advance()
-        return found
+        found = self._workers.run("Sizing", _least_budget, searches, spared)
+        return dict(zip(policies, found, strict=True))
 
 
 def _hits_at(replay: Replay, point: _Point) -> Counts:

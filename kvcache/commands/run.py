@@ -11,9 +11,10 @@ from threadpoolctl import threadpool_limits
 from kvcache.archive.format import FORMAT_VERSION, sha256
 from kvcache.archive.provenance import provenance
 from kvcache.archive.schema import Manifest, PolicyFacts, Protocol, Results
-from kvcache.archive.write import list_prompts, require_new, staged, write_archive
+from kvcache.archive.write import list_prompts, write_archive
 from kvcache.commands.report import RunReport, report_run
 from kvcache.errors import InputError, whole_number
+from kvcache.files import require_new, staged
 from kvcache.measure.protocol import Runner, Seeded
 from kvcache.measure.subject import decoder_subject, pretrained_subject
 from kvcache.measure.working_set import working_set_tokens

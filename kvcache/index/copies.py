@@ -82,7 +82,7 @@ class PrefixCopies(Index):
 
     def release(self, lease: Lease) -> None:
         if lease.reserved_bytes:
-            self._give_back(lease, lease.reserved_bytes)
+            self.give_back(lease, lease.reserved_bytes)
 
     def evict(self) -> None:
         while self.free_bytes < 0:

@@ -147,18 +147,20 @@ class Index(ABC):
         prompt = lease.prompt
         held_bytes = lease.published_tokens * prompt.bytes_per_token + lease.reserved_bytes
         needed_bytes = self.running_bytes(prompt, tokens) - held_bytes
-        if needed_bytes > 0:
-            if needed_bytes > self.obtainable_bytes:
-                return False
-            lease.reserved_bytes += needed_bytes
-            self.reserved_bytes += needed_bytes
-            self.free_bytes -= needed_bytes
-            if self.free_bytes < 0:
-                self.evict()
+        return needed_bytes <= 0 or self.reserve_bytes(lease, needed_bytes)
+
+    def reserve_bytes(self, lease: Lease, size_bytes: int) -> bool:
+        if size_bytes > self.budget_bytes - self.pinned_bytes - self.reserved_bytes:
+            return False
+        lease.reserved_bytes += size_bytes
+        self.reserved_bytes += size_bytes
+        self.free_bytes -= size_bytes
+        if self.free_bytes < 0:
+            self.evict()
         return True
 
-    def _give_back(self, lease: Lease, most_bytes: int) -> None:
-        size_bytes = min(most_bytes, lease.reserved_bytes)
+    def give_back(self, lease: Lease, most_bytes: int) -> None:
+        size_bytes = most_bytes if most_bytes < lease.reserved_bytes else lease.reserved_bytes
         lease.reserved_bytes -= size_bytes
         self.reserved_bytes -= size_bytes
         self.free_bytes += size_bytes

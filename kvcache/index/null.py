@@ -17,7 +17,7 @@ class NullIndex(Index):
         pass
 
     def release(self, lease: Lease) -> None:
-        self._give_back(lease, lease.reserved_bytes)
+        self.give_back(lease, lease.reserved_bytes)
 
     def evict(self) -> None:
         pass

@@ -174,7 +174,7 @@ class PageTree(Index):
             node = Node(tip.space, tip, key, start, end, bytes_per_token, lease.number, self._now_s)
             if not self._admits or self._policy.admit(node.run):
                 if lease.reserved_bytes:
-                    self._give_back(lease, node.size_bytes)
+                    self.give_back(lease, node.size_bytes)
                 if self._attach(node, tip, first_page):
                     lease.tip, lease.published_tokens = node, node.stop
         if self._listener and lease.published_tokens < stop:
@@ -187,7 +187,7 @@ class PageTree(Index):
         if position < path[-1].stop:
             path[-1] = self._split(path[-1], position)
         self._pin(path)
-        self._give_back(lease, (position - tip.stop) * lease.prompt.bytes_per_token)
+        self.give_back(lease, (position - tip.stop) * lease.prompt.bytes_per_token)
         lease.tip, lease.published_tokens = path[-1], position
 
     def _attach(self, node: Node, parent: Node, first_page: bytes) -> bool:
@@ -216,7 +216,7 @@ class PageTree(Index):
 
     def release(self, lease: Lease) -> None:
         if lease.reserved_bytes:
-            self._give_back(lease, lease.reserved_bytes)
+            self.give_back(lease, lease.reserved_bytes)
         tip: Node | None = lease.tip  # type: ignore[assignment]
         if tip is None:
             return

@@ -7,12 +7,7 @@ import numpy as np
 from kvcache.replay.results import Group, HitRate, Logged
 from kvcache.replay.reuse import Counts
 from kvcache.replay.sweep import Replay
-from kvcache.traces.trace import Request
-
-
-def _value(request: Request, field: str) -> str | None:
-    own = {"scope": request.scope, "session": request.session}.get(field)
-    return (request.groups or {}).get(field, own)
+from kvcache.traces.groups import group_by
 
 
 def groups_of(replay: Replay, fields: Sequence[str], hits: Mapping[HitRate, Counts]) -> list[Group]:
@@ -22,15 +17,10 @@ def groups_of(replay: Replay, fields: Sequence[str], hits: Mapping[HitRate, Coun
 
 def _by(replay: Replay, field: str, hits: Mapping[HitRate, Counts]) -> list[Group]:
     counted = slice(replay.warmup_requests, None)
-    numbers: dict[str | None, int] = {}
-    members = [
-        numbers.setdefault(_value(each, field), len(numbers))
-        for each in replay.trace.requests[counted]
-    ]
-    member_numbers = np.array(members)
+    grouping = group_by(replay.trace.requests[counted], field)
 
     def sums(by_request: Counts) -> list[int]:
-        return list(np.bincount(member_numbers, by_request[counted]).astype(np.int64).tolist())
+        return list(grouping.sums(by_request[counted]).tolist())
 
     requests, totals = sums(np.ones_like(replay.lengths)), sums(replay.lengths)
     ceilings, hit_tokens = sums(replay.ceiling), {row: sums(each) for row, each in hits.items()}
@@ -53,7 +43,7 @@ def _by(replay: Replay, field: str, hits: Mapping[HitRate, Counts]) -> list[Grou
                 for row, hit in hit_tokens.items()
             ],
         )
-        for value, at in numbers.items()
+        for at, value in enumerate(grouping.values)
     ]
     return sorted(groups, key=lambda group: -group.total_tokens)
 

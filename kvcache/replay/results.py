@@ -67,3 +67,11 @@ class ReplayResult:
     sessions_spread: list[SessionsBudget]  # where the log does not say how many were open
     results: list[HitRate]
     groups: list[Group]
+
+    @property
+    def curves(self) -> dict[str, list[tuple[int, float]]]:
+        """For each policy, its budgets in bytes with their hit rates."""
+        curves: dict[str, list[tuple[int, float]]] = {}
+        for row in self.results:
+            curves.setdefault(row.policy, []).append((row.budget_bytes, row.hit_rate))
+        return curves

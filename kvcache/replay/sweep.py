@@ -48,6 +48,10 @@ class Replay:
         self.page_bytes = self.stride * shape.bytes_per_budget_token
         self.is_hybrid = bool(shape.checkpoint_bytes)
 
+    def __getstate__(self) -> dict[str, object]:
+        """Another process makes its own pass, since a deep tree can't be pickled."""
+        return {name: value for name, value in vars(self).items() if name != "reuse"}
+
     @cached_property
     def reuse(self) -> Reuse:
         return Reuse(self._prompts, self._pager.layout)

@@ -9,11 +9,13 @@ from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, NullLocator, PercentFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator, PercentFormatter
 
 from kvcache.report.summary import Summary
+from kvcache.serving.results import Prediction
+from kvcache.serving.target import Target
 from kvcache.stats import Verdict
-from kvcache.units import format_size, printable
+from kvcache.units import format_seconds, format_size, printable
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#555555", "#b8a800")
@@ -93,8 +95,11 @@ def phase_bars(phases_ns: Mapping[str, Mapping[str, float]]) -> Figure:
     return figure
 
 
-def _curves(curves: Curves, tick: Callable[[float], str], levels: Mapping[str, float]) -> Figure:
-    figure = Figure(figsize=(8, 4))
+def _curves(
+    curves: Curves, tick: Callable[[float], str], levels: Mapping[str, float], compact: bool = False
+) -> Figure:
+    """A compact figure is narrow enough for its text to be read on a phone."""
+    figure = Figure(figsize=(4.2, 2.7 + 0.19 * (len(curves) + len(levels))) if compact else (8, 4))
     axes = figure.subplots()
     for (name, points), colour, marker in zip(curves.items(), cycle(COLOURS), cycle(_MARKERS)):
         xs, ys = zip(*sorted(points), strict=True)
@@ -107,7 +112,7 @@ def _curves(curves: Curves, tick: Callable[[float], str], levels: Mapping[str, f
             fillstyle="none",
             linewidth=width,
             color=colour,
-            label=label(name),
+            label=label(name, 64 if compact else 40),
         )
     for name, level in levels.items():
         axes.axhline(level, color="black", linewidth=1, linestyle="--", label=name)
@@ -116,15 +121,48 @@ def _curves(curves: Curves, tick: Callable[[float], str], levels: Mapping[str, f
     axes.xaxis.set_minor_locator(NullLocator())
     axes.set_ylim(bottom=0)
     axes.grid(alpha=0.25)
-    figure.legend(loc="outside right upper")
+    if compact:
+        axes.xaxis.set_major_locator(LogLocator(2, numticks=5))
+    figure.legend(loc="outside lower left" if compact else "outside right upper")
     return figure
 
 
 @styled()
-def hit_rate_curves(curves: Curves, ceiling: float | None, title: str) -> Figure:
-    figure = _curves(curves, format_size, {} if ceiling is None else {"unlimited": ceiling})
+def hit_rate_curves(
+    curves: Curves, ceiling: float | None, title: str, compact: bool = False
+) -> Figure:
+    figure = _curves(
+        curves, format_size, {} if ceiling is None else {"unlimited": ceiling}, compact
+    )
     figure.axes[0].set(xlabel="Budget", ylabel="Token hit rate", title=label(title, 80))
     figure.axes[0].yaxis.set_major_formatter(PercentFormatter(1))
+    return figure
+
+
+@styled()
+def ttft_against_load(curves: Curves, target: Target | None, today: Prediction) -> Figure:
+    levels = {f"target: {target}": target.ttft_s} if target else {}
+    figure = _curves(
+        curves, ("{:g}" if today.concurrency else "{:g}×").format, levels, compact=True
+    )
+    axes = figure.axes[0]
+    axes.axvline(today.concurrency or today.speed, color="grey", linewidth=1, linestyle=":")
+    times_s = [*(time_s for points in curves.values() for _, time_s in points), *levels.values()]
+    axes.set_ylim(min(times_s) / 1.3, max(times_s) * 1.3)
+    axes.set_yscale("log")
+    wide = max(times_s) > 100 * min(times_s)
+    axes.yaxis.set_major_locator(
+        LogLocator(
+            subs=[1] if wide else [1, 2, 3, 5, 7] if max(times_s) < 8 * min(times_s) else [1, 3]
+        )
+    )
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: format_seconds(value)))
+    axes.yaxis.set_minor_locator(NullLocator())
+    load = "Clients" if today.concurrency else "Load, against the log's own"
+    axes.set(
+        xlabel=f"{load} (dotted: today)",
+        ylabel=f"Predicted p{target.percentile if target else 90:g} TTFT",
+    )
     return figure
 
 

@@ -30,6 +30,7 @@ class KvShape:
     page_tokens: int = PAGE_TOKENS
     token_derivation: str = "as given"
     checkpoint_derivation: str = ""
+    value_bytes: int = 2
 
     @property
     def checkpoint_bytes(self) -> int:
@@ -94,4 +95,5 @@ def kv_shape(config: Config, gpus: int = 1, kv_dtype: str | None = None) -> KvSh
         PAGE_TOKENS * max(pages, 1),
         f"{' + '.join(for_tokens) or 'no layer keeps every token'} ({dtype_reason})",
         " + ".join(for_checkpoints),
+        value_bytes,
     )

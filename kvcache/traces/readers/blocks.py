@@ -32,6 +32,8 @@ def block_ids(record: Record, field: str) -> TokenIds:
 
 
 def _narrow(record: Record, field: str, index: int, block_id: object) -> int:
+    if type(block_id) is float and block_id.is_integer() and abs(block_id) < 2**53:
+        return int(block_id)  # as data frames write them
     if type(block_id) is int and -(2**63) <= block_id < 2**63:
         return block_id
     if type(block_id) not in (int, str):

@@ -36,7 +36,7 @@ class TesterReader:
         size = self._size.declare(record, "block_size")
         if not record.first("hash_id_scope"):
             self.notes["A conversation with no hash_id_scope is taken to have local ids."] = None
-        id_scope = record.text("hash_id_scope", "local").lower()
+        id_scope = record.text("hash_id_scope", "local").strip().lower()
         if id_scope not in ("local", "global"):
             record.reject("hash_id_scope", '"local" or "global"')
         if shared_clock := _subagents_share_clock(record):

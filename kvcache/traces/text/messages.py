@@ -71,7 +71,7 @@ class MessageReader:
             message["content"] = content
         elif content is not None:
             results = self._parts(item, field, message)
-        elif message["role"] == "user" and field not in fields:
+        elif message["role"] in ("system", "user") and field not in fields:
             item.reject(field, "text")
         if len(fields) > 2:
             _add_details(item, message)

@@ -1,0 +1,206 @@
+"""`kvcache simulate`: how long a log's requests would wait, with the cache and without."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import product
+from os import PathLike
+from pathlib import Path
+
+import numpy as np
+
+from kvcache.errors import InputError, whole_number
+from kvcache.files import require_new
+from kvcache.parallel import Progress, Workers, collector_paused, no_progress
+from kvcache.policies.registry import canonical_name, find_policy
+from kvcache.serving.compare import compare, with_router_gains
+from kvcache.serving.figures import Lengths
+from kvcache.serving.notes import assumptions_of, notes_on
+from kvcache.serving.results import LoadPoint, Prediction, Simulation
+from kvcache.serving.routers import DEFAULT_ROUTER, find_router
+from kvcache.serving.scenario import Scenario
+from kvcache.serving.setup import Hardware, Setup, set_up
+from kvcache.serving.sweep import Study, Trial, find_capacity, prediction, run_trial
+from kvcache.serving.target import MOST_REPLICAS, parse_target
+from kvcache.serving.traffic import offered_rate, with_arrivals, with_reply_lengths
+from kvcache.traces.groups import group_by
+from kvcache.traces.load import Logs, load_trace
+from kvcache.traces.options import Reading
+from kvcache.units import parse_budget
+
+MOST_SCENARIOS = 4096
+_CURVE_LOADS = (0.25, 0.5, 0.71, 1.0, 1.41, 2.0)  # times the scenario's own
+_SIMULATION_WORK = 4  # of one request, in requests served by an index alone
+
+
+def simulate_log(
+    logs: Logs,
+    hardware: Hardware,
+    *,
+    policies: Sequence[str] | None = None,
+    replicas: Sequence[int] | None = None,
+    routers: Sequence[str] | None = None,
+    host_cache: Sequence[str | int] | None = None,
+    disk_cache: Sequence[str | int] | None = None,
+    kv_dtype: Sequence[str] | None = None,
+    speed: Sequence[float] | None = None,
+    concurrency: Sequence[int] | None = None,
+    rate: float | None = None,
+    reply_tokens: int | None = None,
+    target: str | None = None,
+    reading: Reading | None = None,
+    out: str | PathLike[str] | None = None,
+    jobs: int | None = None,
+    dask: str | None = None,
+    progress: Progress = no_progress,
+) -> Simulation:
+    """Each list is an axis, and its first value stands for today. The arguments are the flags."""
+    reading = reading or Reading()
+    if out:
+        require_new(Path(out))
+    if concurrency and (speed or rate):
+        raise InputError(
+            "--concurrency sets the load by itself, so it takes neither --speed nor --rate"
+        )
+    setup = set_up(hardware, kv_dtype or ["auto"])
+    for name in (hardware.host_policy, hardware.disk_policy):
+        _paged(name)
+    scenarios = _scenarios(
+        [_paged(each) for each in policies or ["paged-lru"]],
+        [_replica_count(each) for each in replicas or [1]],
+        [_router(each) for each in routers or [DEFAULT_ROUTER]],
+        [_tier_bytes(each, hardware, setup) for each in host_cache or [0]],
+        [_tier_bytes(each, hardware, setup) for each in disk_cache or [0]],
+        list(setup.deployments),
+        [_positive("speed", each) for each in speed or [1]],
+        [whole_number("concurrency", each, 1) for each in concurrency] if concurrency else [None],
+    )
+    goal = parse_target(target) if target else None
+    rate = None if rate is None else _positive("rate", rate)
+
+    with collector_paused():
+        with progress("Reading", 1):
+            trace = load_trace(
+                logs, replace(reading, tokenizer=reading.tokenizer or hardware.model)
+            )
+            trace = trace if concurrency else with_arrivals(trace, rate, reading.seed)
+            trace = with_reply_lengths(trace, reply_tokens)
+        replies = np.array([each.reply_length or 1 for each in trace.requests])
+        groupings = [group_by(trace.requests, field) for field in reading.by or ["scope"]]
+        groupings = [each for each in groupings if reading.by or len(each.values) > 1]
+        study = Study(
+            trace, Lengths(np.array(trace.lengths), replies), setup.deployments, groupings, goal
+        )
+        work = _SIMULATION_WORK * len(trace.requests)
+
+        with Workers(study, jobs, dask, progress) as workers:
+            factor = setup.accuracy.factor
+            trials = [
+                Trial(each, slowdown, bool(out) and slowdown == 1)
+                for each in scenarios
+                for slowdown in (1, 1 / factor, factor)
+            ]
+            tried = workers.run("Simulating", run_trial, trials, work * len(trials))
+            runs = zip(scenarios, tried[::3], tried[1::3], tried[2::3], strict=True)
+            results = with_router_gains([prediction(study, *each, factor) for each in runs])
+            if goal:
+                found = workers.run(
+                    "Searching", find_capacity, scenarios, 10 * work * len(scenarios)
+                )
+                results = [
+                    replace(each, capacity=own) for each, own in zip(results, found, strict=True)
+                ]
+            if out:
+                results = _with_load_curves(results, workers, work)
+
+    simulation = Simulation(
+        trace=trace.name,
+        format=trace.format,
+        requests=len(trace.requests),
+        skipped=sum(trace.skipped.values()),
+        requests_per_s=None if concurrency else offered_rate(trace),
+        deployment=setup.description,
+        times="predicted",
+        error_factor=factor,
+        target=goal,
+        notes=notes_on(study, setup, results),
+        assumptions=assumptions_of(setup, results),
+        results=results,
+    )
+    if out:
+        from kvcache.report.folders import write_simulation  # matplotlib is slow to import
+
+        served = [each.served for each in tried if each.served]
+        write_simulation(Path(out), simulation, trace, reading.by, served)
+    return simulation
+
+
+def _paged(name: str) -> str:
+    if find_policy(name).stores == "checkpoints":
+        raise InputError(
+            f"an engine keeps pages, and {name} copies whole prefixes: name a paged policy"
+        )
+    return canonical_name(name)
+
+
+def _router(name: str) -> str:
+    find_router(name)
+    return name if ":" in name else name.lower()
+
+
+def _replica_count(count: int) -> int:
+    if whole_number("replicas", count, 1) > MOST_REPLICAS:
+        raise InputError(f"{count:,} replicas are past the limit of {MOST_REPLICAS:,}")
+    return count
+
+
+def _positive(name: str, value: float) -> float:
+    if not (isinstance(value, (int, float)) and math.isfinite(value) and 1e-6 <= value <= 1e9):
+        raise InputError(f"--{name} must be a number from 0.000001 to 10^9, not {value!r}")
+    return float(value)
+
+
+def _tier_bytes(given: str | int, hardware: Hardware, setup: Setup) -> int:
+    budget = parse_budget(given)
+    if budget.amount and not hardware.model:
+        raise InputError("a host or disk cache needs --model, since loading takes time by the byte")
+    return budget.size_bytes(next(iter(setup.deployments.values())).shape.bytes_per_budget_token)
+
+
+def _scenarios(*axes: Sequence[object]) -> list[Scenario]:
+    """Every combination, after one with no cache for each fleet and load."""
+    if (count := math.prod(map(len, axes))) > MOST_SCENARIOS:
+        raise InputError(f"{count:,} scenarios are past the limit of {MOST_SCENARIOS:,}")
+    combined = [Scenario(*each) for each in product(*axes)]  # type: ignore[arg-type]
+    cached = [each for each in combined if each.policy != "none"]
+    return list(dict.fromkeys([*(each.without_cache() for each in combined), *cached]))
+
+
+def _with_load_curves(
+    results: list[Prediction], workers: Workers[Study], work: int
+) -> list[Prediction]:
+    """For the few scenarios that the report draws."""
+
+    def at(scenario: Scenario, load: float) -> Scenario:
+        if scenario.concurrency:
+            return replace(scenario, concurrency=max(1, round(scenario.concurrency * load)))
+        return replace(scenario, speed=scenario.speed * load)
+
+    curves = {}
+    for each in compare(results).highlights:
+        loads = list(_CURVE_LOADS)
+        if each.capacity and each.capacity.max_speed:  # so that the curve crosses the target
+            loads += [each.capacity.max_speed / each.speed * step for step in (1, 1.2)]
+        curves[each.scenario] = list(
+            dict.fromkeys(at(each.scenario, load) for load in sorted(loads))
+        )
+    trials = [Trial(point) for points in curves.values() for point in points]
+    tried = iter(workers.run("Drawing", run_trial, trials, work * len(trials)))
+    drawn = {
+        scenario: [
+            LoadPoint(point.concurrency or point.speed, next(tried).watched_ttft_s)
+            for point in points
+        ]
+        for scenario, points in curves.items()
+    }
+    return [replace(each, load_curve=drawn.get(each.scenario)) for each in results]

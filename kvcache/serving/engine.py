@@ -1,0 +1,295 @@
+"""One replica, scheduled as vLLM schedules. docs/simulate.md lists the rules."""
+
+from collections import deque
+from dataclasses import dataclass, replace
+from functools import cache
+from heapq import heappop, heappush
+from math import inf, isnan, sqrt
+
+from kvcache.index.interface import Index, Lease, Prompt
+from kvcache.serving.decoding import Decoding
+from kvcache.serving.job import Job
+from kvcache.serving.profile import Profile
+from kvcache.serving.tiers import Tiers
+
+
+@dataclass(frozen=True)
+class Limits:
+    step_tokens: int
+    max_requests: int
+
+
+class Engine:
+    """`now_s` is when it next chooses a step. Steps in which it only decodes are taken together."""
+
+    def __init__(
+        self,
+        index: Index,
+        profile: Profile,
+        limits: Limits,
+        bytes_per_token: int,
+        tiers: Tiers | None,
+    ) -> None:
+        self.index, self.tiers = index, tiers
+        self.now_s = 0.0
+        self.finished: list[Job] = []  # for the caller to take
+        self.requests = 0  # submitted and not finished
+        self.owed_tokens = 0  # still to prefill, counting no hit before a request is admitted
+        self._profile, self._limits = profile, limits
+        self._linear_s = cache(profile.linear_s)
+        self._token_bytes = bytes_per_token
+        self._page_bytes = index.stride * bytes_per_token
+        self._waiting: deque[Job] = deque()
+        self._loading: list[tuple[float, int, Job]] = []  # a heap, by when each is loaded
+        self._running: dict[Job, None] = {}  # in order of admission
+        self._prefilling: Job | None = None  # only the newest can be
+        self._decoding = Decoding(index.stride)
+        # It holds the pages that replies have grown by, so that they are reserved all at once.
+        self._growth = Lease(Prompt("", "", b"", 0, 0, 0), -1, 0, 0, None)
+        self._blocked = False  # the first waiting request does not fit, until something is freed
+        self._step = 0  # the number of the last one chosen
+        self._busy_until_s = 0.0
+        self._in_flight: list[Job] | None = None  # those that the running step finishes
+
+    def submit(self, job: Job) -> None:
+        """The engine must have run up to the job's arrival."""
+        if self.now_s < job.arrival_s:
+            self.now_s = job.arrival_s
+        self._waiting.append(job)
+        self.requests += 1
+        self.owed_tokens += job.known
+
+    @property
+    def quiet_until_s(self) -> float:
+        """Until then it only decodes or idles, so nothing that a router sees can change."""
+        if not self.requests:
+            return inf
+        loaded_s = self._loading[0][0] if self._loading else inf
+        if not self._only_decodes():
+            idle = (
+                not self._running
+                and self._in_flight is None
+                and (self._blocked or not self._waiting)
+            )
+            return max(self.now_s, loaded_s) if idle else self.now_s
+        steps = self._steady_steps() - 1 - self._profile.overlap
+        if steps < 0:
+            return self.now_s
+        first_s, rise_s = self._decode_s()
+        quiet_s = self._busy_until_s + steps * (first_s + rise_s * (steps - 1) / 2)
+        return max(self.now_s, min(quiet_s, loaded_s))
+
+    def run_until(self, horizon_s: float, stop_at_finish: bool = False) -> None:
+        """Make every choice that falls before the horizon."""
+        overlap = self._profile.overlap
+        while self.requests and self.now_s < horizon_s:
+            if self._only_decodes() and self._decode_steadily(horizon_s):
+                continue
+            earlier, earlier_end_s = self._in_flight, self._busy_until_s
+            self._in_flight = self._choose_step()
+            if not overlap:
+                earlier, earlier_end_s, self._in_flight = self._in_flight, self._busy_until_s, None
+            if earlier is not None:
+                if earlier_end_s > self.now_s:
+                    self.now_s = earlier_end_s
+                for job in earlier:
+                    self._finish(job)
+                if earlier and stop_at_finish:
+                    return
+            elif self._in_flight is None:  # nothing can run until a load is done
+                if self._loading[0][0] >= horizon_s:
+                    return
+                self.now_s = self._loading[0][0]
+
+    def _only_decodes(self) -> bool:
+        return (
+            bool(self._decoding.count)
+            and not (self._prefilling or self._in_flight)
+            and (self._blocked or not self._waiting)
+            and (self._in_flight is not None or not self._profile.overlap)
+        )
+
+    def _steady_steps(self) -> int:
+        """Those before the next in which a request ends, or pages run out."""
+        steps = self._decoding.last_steps[0] - self._step - 1
+        if self._page_bytes:
+            pages = self.index.obtainable_bytes // self._page_bytes
+            if pages < self._decoding.count * steps:
+                return min(steps, self._decoding.steps_within(self._step + 1, pages))
+        return steps
+
+    def _decode_s(self, new_tokens: int = 0) -> tuple[float, float]:
+        """The next step's time with this much prefill, and how much each later one adds."""
+        profile, count = self._profile, self._decoding.count
+        context: float = self._decoding.offsets + count * (self._step + 1)
+        time_s = self._linear_s(count + new_tokens) + count * profile.chunk_s
+        if profile.window_tokens:
+            time_s += profile.window_context_s * min(context, count * profile.window_tokens)
+        if profile.shared_context_share < 1 and self._token_bytes:
+            distinct = (self.index.pinned_bytes + self.index.reserved_bytes) / self._token_bytes
+            if distinct < context:
+                context = distinct + profile.shared_context_share * (context - distinct)
+        return time_s + profile.context_s * context, profile.context_s * count
+
+    def _decode_steadily(self, horizon_s: float) -> bool:
+        steps = self._steady_steps()
+        if self._loading and self._loading[0][0] < horizon_s:
+            horizon_s = self._loading[0][0]
+        if not steps or horizon_s <= self.now_s:
+            return False
+        first_s, rise_s = self._decode_s()
+        start_s, overlap = self._busy_until_s, self._profile.overlap
+        if (span_s := horizon_s - start_s) < steps * (first_s + rise_s * steps / 2):
+            # How many steps end within the span: the root of a quadratic, in its stable form.
+            linear_s = first_s - rise_s / 2
+            ended = (
+                int(2 * span_s / (linear_s + sqrt(linear_s**2 + 2 * rise_s * span_s)) - 1e-9)
+                if span_s > 0
+                else -1
+            )
+            steps = min(steps, max(1, ended + 1 + overlap))
+        self._grow(self._decoding.new_pages(self._step + 1, steps))
+        self._step += steps
+        self._busy_until_s = self.now_s = start_s + steps * (first_s + rise_s * (steps - 1) / 2)
+        if overlap:
+            self.now_s -= first_s + rise_s * (steps - 1)
+        return True
+
+    def _grow(self, pages: int) -> bool:
+        return not pages or self.index.reserve_bytes(self._growth, pages * self._page_bytes)
+
+    def _choose_step(self) -> list[Job] | None:
+        """Return the jobs that it finishes, or None if nothing can run."""
+        decoding, step = self._decoding, self._step + 1
+        self.index.advance(self.now_s)
+        preempted = not self._grow(decoding.new_pages(step, 1)) and self._grow_one_by_one(step)
+        budget = self._limits.step_tokens - decoding.count
+        chunks_s, new_tokens, prefilled = 0.0, 0, []
+        job = self._prefilling
+        while budget > new_tokens and (job := job or (None if preempted else self._admit())):
+            count = min(job.known - job.computed, budget - new_tokens)
+            if not self.index.reserve(job.lease, job.computed + count):
+                self._preempt(job)
+                break
+            job.computed += count
+            self.index.publish(job.lease, job.computed - job.computed % self.index.stride)
+            self._blocked = False
+            new_tokens += count
+            chunks_s += self._profile.attention_s(count, job.computed)
+            if job.computed == job.known:
+                prefilled.append(job)
+                job = None
+            self._prefilling = job
+        if not new_tokens and not decoding.count:
+            return None
+
+        self.owed_tokens -= new_tokens
+        start_s = self.now_s if self.now_s > self._busy_until_s else self._busy_until_s
+        self._busy_until_s = start_s + self._decode_s(new_tokens)[0] + chunks_s
+        self._step = step
+        ending = decoding.ending_in(step)
+        for job in ending:
+            self._stop_decoding(job)
+        for job in prefilled:
+            if isnan(job.first_token_s):
+                job.first_token_s = self._busy_until_s
+                if self.tiers and job.request.reply is None:
+                    self.tiers.write(
+                        job.prompt, job.known - job.known % self.index.stride, self.now_s
+                    )
+            job.generated += 1
+            if job.generated < job.reply_length:
+                decoding.add(job, step)
+            else:
+                ending.append(job)
+        return ending
+
+    def _admit(self) -> Job | None:
+        """The next request to prefill, if one may start."""
+        index = self.index
+        while len(self._running) < self._limits.max_requests:
+            if self._loading and self._loading[0][0] <= self.now_s:
+                job = heappop(self._loading)[2]
+            elif self._blocked or not self._waiting:
+                return None
+            else:
+                job = self._waiting[0]
+                match = index.match(job.prompt)
+                if not index.has_room(job.prompt, match, job.known):
+                    break
+                self._waiting.popleft()
+                job.lease = index.acquire(job.prompt, match)
+                job.computed = job.lease.reused_tokens
+                loading = self.tiers and self._start_loading(self.tiers, job)
+                self.owed_tokens -= job.computed
+                if not job.preemptions:
+                    job.cached_tokens, job.start_s = (
+                        job.computed,
+                        max(self.now_s, self._busy_until_s),
+                    )
+                if loading:
+                    continue
+            self._running[job] = None
+            return job
+        self._blocked = bool(self._waiting)
+        return None
+
+    def _start_loading(self, tiers: Tiers, job: Job) -> bool:
+        """It takes its pages first, and then waits while others pass it."""
+        if not (load := tiers.load(job.prompt, job.computed, self.index.stride, self.now_s)):
+            return False
+        self.index.reserve(job.lease, job.known)
+        job.computed += load.host_tokens + load.disk_tokens
+        if not job.preemptions:
+            job.host_tokens, job.disk_tokens = load.host_tokens, load.disk_tokens
+            job.load_s = max(0.0, load.done_s - max(self.now_s, self._busy_until_s))
+        heappush(self._loading, (load.done_s, job.number, job))
+        return True
+
+    def _grow_one_by_one(self, step: int) -> bool:
+        """Pages have run out, so the newest requests give way to the oldest."""
+        for job in list(self._running):
+            while self._decoding.needs_page(job, step) and not self._grow(1):
+                self._preempt(next(reversed(self._running)))
+        return True
+
+    def _stop_decoding(self, job: Job) -> None:
+        """Move the pages that it grew by to its own lease."""
+        stride, before = self.index.stride, job.computed
+        self._decoding.remove(job, self._step)
+        grown_bytes = (-before // stride - -job.computed // stride) * self._page_bytes
+        self._growth.reserved_bytes -= grown_bytes
+        job.lease.reserved_bytes += grown_bytes
+
+    def _release(self, job: Job, cached_tokens: int) -> None:
+        del self._running[job]
+        self.index.publish(job.lease, cached_tokens - cached_tokens % self.index.stride)
+        self.index.release(job.lease)
+        self._blocked = False
+
+    def _preempt(self, job: Job) -> None:
+        """It frees everything, keeps its output, and goes to the front of the queue."""
+        if job is self._prefilling:
+            self._prefilling = None
+            self.owed_tokens -= job.known - job.computed
+        elif job.last_step:
+            self._stop_decoding(job)
+        self._release(job, job.computed)
+        job.preemptions += 1
+        job.known = job.request.length + job.generated
+        job.prompt = replace(
+            job.prompt, reusable=(job.known - 1) // self.index.stride * self.index.stride
+        )
+        if job.generated < job.reply_length:  # or else the step in flight finishes it
+            self._waiting.appendleft(job)
+            self.owed_tokens += job.known
+
+    def _finish(self, job: Job) -> None:
+        if job in self._running:
+            self.index.advance(self.now_s)
+            self._release(job, job.computed)
+        if self.tiers and job.request.reply is not None:
+            self.tiers.write(job.prompt, job.prompt.storable, self.now_s)
+        job.finish_s = self.now_s
+        self.requests -= 1
+        self.finished.append(job)

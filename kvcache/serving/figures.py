@@ -1,0 +1,108 @@
+"""The figures of one pass over a trace, from the record of its requests."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvcache.serving.served import Column, Served
+
+# A queue that has not emptied since this share of the arrivals is taken never to drain.
+_DRAINED_BY_SHARE = 0.7
+_FEWEST_BACKLOGGED = 10
+_LONG_QUEUE = 3  # times a prefill
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """Of each request, in tokens."""
+
+    prompts: NDArray[np.int64]
+    replies: NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Figures:
+    """Over the requests that were served. Hit rates are shares of their prompt tokens."""
+
+    requests: int
+    unserved: int
+    hit_rate: float
+    host_hit_rate: float  # the part of `hit_rate` that came from the host
+    disk_hit_rate: float
+    ttft_p50_s: float
+    ttft_p90_s: float
+    ttft_p95_s: float
+    ttft_p99_s: float
+    ttft_mean_s: float
+    total_p50_s: float
+    total_p90_s: float
+    total_p99_s: float
+    output_token_p50_s: float  # the time for each token after the first
+    queue_mean_s: float
+    load_mean_s: float
+    prefill_mean_s: float
+    requests_per_s: float
+    output_tokens_per_s: float
+    tokens_per_s: float  # prompts and replies
+    preemptions: int
+
+
+def figures_of(served: Served, lengths: Lengths) -> Figures:
+    """At least one request must have been served."""
+    done = ~np.isnan(served.ttft_s)
+    ttft_s, total_s, arrival_s = served.ttft_s[done], served.total_s[done], served.arrival_s[done]
+    prompt_tokens, replies = int(lengths.prompts[done].sum()), lengths.replies[done]
+    span_s = float((arrival_s + total_s).max() - arrival_s.min())
+    each_token_s = (total_s - ttft_s)[replies > 1] / (replies[replies > 1] - 1)
+
+    def share(tokens: Column) -> float:
+        return float(np.nansum(tokens[done]) / prompt_tokens)
+
+    def mean_s(times_s: Column) -> float:
+        return float(np.nansum(times_s[done]) / done.sum())
+
+    ttft_p50_s, ttft_p90_s, ttft_p95_s, ttft_p99_s = np.percentile(
+        ttft_s, [50, 90, 95, 99]
+    ).tolist()
+    total_p50_s, total_p90_s, total_p99_s = np.percentile(total_s, [50, 90, 99]).tolist()
+    return Figures(
+        int(done.sum()),
+        int((~done).sum()),
+        share(served.cached_tokens),
+        share(served.host_tokens),
+        share(served.disk_tokens),
+        ttft_p50_s,
+        ttft_p90_s,
+        ttft_p95_s,
+        ttft_p99_s,
+        mean_s(served.ttft_s),
+        total_p50_s,
+        total_p90_s,
+        total_p99_s,
+        output_token_p50_s=float(np.median(each_token_s)) if len(each_token_s) else 0.0,
+        queue_mean_s=mean_s(served.queue_s),
+        load_mean_s=mean_s(served.load_s),
+        prefill_mean_s=mean_s(served.prefill_s),
+        requests_per_s=int(done.sum()) / span_s,
+        output_tokens_per_s=int(replies.sum()) / span_s,
+        tokens_per_s=(prompt_tokens + int(replies.sum())) / span_s,
+        preemptions=int(np.nansum(served.preemptions)),
+    )
+
+
+def never_drains(served: Served) -> bool:
+    """Whether some replica's queue was long, and never empty, through the last of the arrivals."""
+    done = np.flatnonzero(~np.isnan(served.ttft_s))
+    order = done[np.lexsort((served.arrival_s[done], served.replica[done]))]
+    for own in np.split(order, np.flatnonzero(np.diff(served.replica[order])) + 1):
+        arrival_s, queue_s = served.arrival_s[own], served.queue_s[own]
+        found_empty = np.maximum.accumulate(arrival_s + queue_s)[:-1] < arrival_s[1:]
+        drained = int(np.flatnonzero(np.r_[True, found_empty])[-1])
+        if (
+            drained < _DRAINED_BY_SHARE * len(own)
+            and len(own) - drained >= _FEWEST_BACKLOGGED
+            and queue_s[drained:].mean() > _LONG_QUEUE * served.prefill_s[own].mean()
+        ):
+            return True
+    return False

@@ -1,0 +1,76 @@
+"""GPUs by their data sheets: ours in gpus.toml, and a user's in a file of the same form."""
+
+import re
+import tomllib
+from dataclasses import MISSING, dataclass, fields
+from pathlib import Path
+
+from kvcache.errors import InputError, first_line
+
+_BUILT_IN = Path(__file__).with_name("gpus.toml")
+_MAX_FILE_BYTES = 1024**2
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    memory_gib: float
+    bandwidth_gb_s: float
+    tflops: float
+    tflops_8_bit: float | None = None
+    tflops_4_bit: float | None = None
+    watts: float | None = None
+    process_nm: float | None = None
+    host_link_gb_s: float = 32
+    peer_link_gb_s: float | None = None  # without one, GPUs talk over the host's link
+    step_tokens: int | None = None  # where vLLM's default does not follow from the memory
+    max_requests: int | None = None
+    source: str = ""
+
+
+def find_gpu(reference: str) -> Gpu:
+    """A built-in name, `file.toml` if it has one GPU, or `file.toml:name`."""
+    found = re.fullmatch(r"(?i)(.*\.toml)(?::(.*))?", reference)
+    path, name = (Path(found[1]), found[2]) if found else (_BUILT_IN, reference)
+    tables = _read(path)
+    if name is None and len(tables) == 1:
+        [name] = tables
+    for known, table in tables.items():
+        if _plain(known) == _plain(name or ""):
+            return _checked(f"{path}, [{known}]", known, table)
+    raise InputError(
+        f"unknown GPU {reference!r}; the known ones are {', '.join(tables)}. "
+        "For another, give FILE.toml:NAME with its data sheet, or a --profile"
+    )
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[-_ ]|^nvidia", "", name.lower())
+
+
+def _read(path: Path) -> dict[str, object]:
+    try:
+        if path.stat().st_size > _MAX_FILE_BYTES:
+            raise ValueError("it is larger than the limit of 1 MiB")
+        return tomllib.loads(path.read_text("utf-8-sig"))
+    except (OSError, ValueError, RecursionError) as error:
+        reason = getattr(error, "strerror", None) or first_line(error)
+        raise InputError(f"can't read the GPUs in {path}: {reason}") from None
+
+
+def _checked(place: str, name: str, table: object) -> Gpu:
+    if not isinstance(table, dict):
+        raise InputError(f"{place}: each GPU's figures go under a heading such as [mygpu]")
+    given = {field.lower(): value for field, value in table.items()}
+    known = {each.name: each for each in fields(Gpu)[1:]}
+    for field, value in given.items():
+        if field not in known:
+            raise InputError(f"{place}: {field} is none of {', '.join(known)}")
+        kinds = (int,) if known[field].type == int | None else (int, float)
+        if field != "source" and not (type(value) in kinds and 0 < value < 1e9):
+            raise InputError(f"{place}: {field} must be a positive number, not {value!r}")
+    if missing := [
+        field for field, each in known.items() if each.default is MISSING and field not in given
+    ]:
+        raise InputError(f"{place}: it lacks {', '.join(missing)}")
+    return Gpu(name, **given)

@@ -1,0 +1,79 @@
+"""What a reader of a prediction must know, in sentences."""
+
+import math
+from collections.abc import Sequence
+
+from kvcache.serving.results import Prediction
+from kvcache.serving.setup import Setup
+from kvcache.serving.sweep import Study
+from kvcache.serving.tiers import pays_from_tokens
+from kvcache.units import format_rate
+
+
+def notes_on(study: Study, setup: Setup, results: Sequence[Prediction]) -> list[str]:
+    notes = list(study.trace.notes)
+    if skipped := study.trace.skipped:
+        reasons = "; ".join(f"{reason}: {count:,}" for reason, count in skipped.items())
+        notes.append(f"{sum(skipped.values()):,} records were skipped ({reasons}).")
+    for pool_tokens, count in sorted(
+        {(each.kv_tokens, each.unserved) for each in results if each.unserved}
+    ):
+        notes.append(
+            f"{count:,} requests can never fit a pool of {pool_tokens:,} tokens. "
+            "They were not served, and are in none of that pool's figures."
+        )
+    if setup.context_tokens and (past := int((study.lengths.prompts > setup.context_tokens).sum())):
+        notes.append(
+            f"{past:,} prompts are longer than the model's stated context of "
+            f"{setup.context_tokens:,} tokens. They were served all the same."
+        )
+    if late := max(each.late_turns for each in results):
+        notes.append(
+            f"Up to {late:,} turns were sent later than the log says, because their session's "
+            "previous reply had not ended. Their TTFT counts from when they were sent."
+        )
+    no_sessions = all(each.session is None for each in study.trace.requests)
+    if no_sessions and any(each.router == "session" for each in results):
+        notes.append("The log names no sessions, so the session router acts as least-load.")
+    return notes
+
+
+def assumptions_of(setup: Setup, results: Sequence[Prediction]) -> list[str]:
+    first = next(iter(setup.deployments.values()))
+    several = len(setup.deployments) > 1
+    pools = " and ".join(
+        f"{each.kv_tokens:,}" + f" ({name})" * several for name, each in setup.deployments.items()
+    )
+    assumptions = [
+        f"Each replica schedules as vLLM does, with up to {first.limits.step_tokens:,} tokens and "
+        f"{first.limits.max_requests:,} requests a step, and a pool of {pools} KV tokens in pages "
+        f"of {first.shape.page_tokens:,}.",
+        *setup.accuracy.notes,
+    ]
+    tiers = {
+        "host": ([first.host_link], {each.host_cache_bytes for each in results}),
+        "disk": ([first.disk_link, first.host_link], {each.disk_cache_bytes for each in results}),
+    }
+    for name, (links, sizes_bytes) in tiers.items():
+        if not any(sizes_bytes):
+            continue
+        tokens = pays_from_tokens(links, first.profile, first.shape)
+        pays = (
+            "is slower than recomputing at any length"
+            if math.isinf(tokens)
+            else f"beats recomputing from a prefix of {tokens:,} tokens"
+        )
+        assumptions.append(
+            f"Loading from the {name} at {format_rate(links[0].bytes_per_s)} {pays}, if the link "
+            "is free."
+        )
+        if min(filter(None, sizes_bytes)) < first.pool_bytes:
+            assumptions.append(
+                f"A {name} cache smaller than the GPU's pool adds little, since it holds the same "
+                "prompts."
+            )
+    if any(any(sizes_bytes) for _, sizes_bytes in tiers.values()):
+        assumptions.append(
+            "Tiers have been checked only against one published fleet's percentiles."
+        )
+    return assumptions

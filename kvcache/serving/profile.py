@@ -1,0 +1,112 @@
+"""What an engine's step costs. A profile file holds these fields as a JSON object."""
+
+import json
+import math
+from dataclasses import dataclass, fields, replace
+from difflib import get_close_matches
+from os import PathLike
+from pathlib import Path
+
+from kvcache.errors import InputError, first_line
+
+_MAX_FILE_BYTES = 1024**2
+_REQUIRED = ("floor_s", "token_s", "context_s", "pair_s")
+
+
+@dataclass(frozen=True)
+class Profile:
+    """A *chunk* is one request's new tokens in a step, and its context includes them."""
+
+    floor_s: float  # the least that the linear layers take in a step
+    token_s: float  # what they take for each new token, once that is more
+    context_s: float  # for each token of context, in a chunk of one token
+    pair_s: float  # for each pair of a new token and one before it, in a longer chunk
+    request_s: float = 0  # outside the engine, added to each request's times
+    # The rest change nothing when absent.
+    step_s: float = 0  # added to every step
+    added_token_s: float = 0  # added for every new token, whatever the floor
+    chunk_s: float = 0  # added for every chunk
+    prompt_token_s: float = 0  # outside the engine, for each token of a prompt
+    experts_s: float = 0  # to read every routed expert; those that a step uses raise its floor
+    expert_share: float = 0  # of them, that one token uses
+    window_tokens: int = 0  # layers that see only so many add the two costs below
+    window_context_s: float = 0
+    window_pair_s: float = 0
+    shared_context_share: float = 1  # the price of context that another request reads too
+    additive: bool = False  # the floor and the tokens add up, as on a CPU
+    overlap: bool = True  # the next step is chosen while this one runs
+    error: float | None = None  # of a step's time, as a share, where it has been measured
+    # What the server is set to.
+    kv_tokens: int | None = None
+    page_tokens: int | None = None
+    step_tokens: int | None = None
+    max_requests: int | None = None
+
+    def linear_s(self, new_tokens: int) -> float:
+        """All of a step's time but attention and the cost of each chunk."""
+        floor_s = self.floor_s + self.experts_s * (1 - (1 - self.expert_share) ** new_tokens)
+        tokens_s = self.token_s * new_tokens
+        added_s = self.step_s + self.added_token_s * new_tokens
+        return added_s + (floor_s + tokens_s if self.additive else max(floor_s, tokens_s))
+
+    def attention_s(self, new_tokens: int, context: int) -> float:
+        """For one chunk, with its own cost."""
+        if new_tokens == 1:
+            window_s = self.window_context_s * min(context, self.window_tokens)
+            return self.chunk_s + self.context_s * context + window_s
+        seen = context - new_tokens / 2
+        window_s = self.window_pair_s * min(seen, self.window_tokens) if self.window_tokens else 0
+        return self.chunk_s + new_tokens * (self.pair_s * seen + window_s)
+
+    def scaled(self, factor: float) -> "Profile":
+        """With every time this many times as long."""
+        times = {name: value * factor for name, value in vars(self).items() if name.endswith("_s")}
+        return replace(self, **times)
+
+
+def read_profile(path: str | PathLike[str]) -> Profile:
+    try:
+        if Path(path).stat().st_size > _MAX_FILE_BYTES:
+            raise ValueError("it is larger than the limit of 1 MiB")
+        given = json.loads(Path(path).read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        reason = getattr(error, "strerror", None) or first_line(error)
+        raise InputError(f"can't read the profile {path}: {reason}") from None
+    if not isinstance(given, dict):
+        raise InputError(f"the profile {path} is not a JSON object")
+    given = {name.lower(): value for name, value in given.items() if value is not None}
+    try:
+        return _checked(given)
+    except InputError as error:
+        raise InputError(f"the profile {path}: {error}") from None
+
+
+def _checked(given: dict[str, object]) -> Profile:
+    kinds = {each.name: each.type for each in fields(Profile)}
+    values = {}
+    for name, value in given.items():
+        if name not in kinds:
+            # Notes may ride along, but a misspelt cost would be lost in silence.
+            if name.endswith("_s") or get_close_matches(name, kinds, cutoff=0.8):
+                raise InputError(f"{name} is not one of its fields, which are {', '.join(kinds)}")
+        elif kinds[name] is bool:
+            if not isinstance(value, bool):
+                raise InputError(f"{name} must be true or false, not {value!r}")
+            values[name] = value
+        else:
+            values[name] = _number(name, value, whole=kinds[name] in (int, int | None))  # type: ignore[assignment]
+    if missing := [name for name in _REQUIRED if name not in values]:
+        raise InputError(f"it lacks {', '.join(missing)}")
+    profile = Profile(**values)
+    if not profile.linear_s(1) > 0:
+        raise InputError("a step would take no time: floor_s or token_s must be above 0")
+    return profile
+
+
+def _number(name: str, value: object, whole: bool) -> float:
+    most = 1 if name.endswith("_share") else 2**40
+    if isinstance(value, bool) or not isinstance(value, (int, float)) or not 0 <= value <= most:
+        raise InputError(f"{name} must be a number from 0 to {most:,}, not {value!r}")
+    if whole and value != math.floor(value):
+        raise InputError(f"{name} must be a whole number, not {value!r}")
+    return int(value) if whole else value

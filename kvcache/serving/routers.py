@@ -1,0 +1,154 @@
+"""Which replica serves a request. A router is one small class."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from random import Random
+
+from kvcache.index.interface import Prompt
+from kvcache.plugins import Plugin, find_plugin
+from kvcache.serving.engine import Engine
+
+
+@dataclass(slots=True)
+class Incoming:
+    """A request as a router sees it."""
+
+    scope: str
+    session: str | None
+    length: int  # of the prompt, in tokens
+    prompt: Prompt  # for `Replica.cached_tokens`
+
+
+@dataclass(slots=True)
+class CachedTokens:
+    """Each tier counts what it adds to the one before."""
+
+    gpu: int
+    host: int = 0
+    disk: int = 0
+
+
+class Replica:
+    """What a router can see of one engine."""
+
+    def __init__(self, engine: Engine, bytes_per_token: int) -> None:
+        self._engine, self._token_bytes = engine, bytes_per_token
+
+    @property
+    def requests(self) -> int:
+        """Waiting or running."""
+        return self._engine.requests
+
+    @property
+    def prefill_tokens(self) -> int:
+        """That it still has to compute."""
+        return self._engine.owed_tokens
+
+    @property
+    def held_tokens(self) -> int:
+        """The KV of its running requests."""
+        index = self._engine.index
+        return (index.pinned_bytes + index.reserved_bytes) // self._token_bytes
+
+    def cached_tokens(self, request: Incoming) -> CachedTokens:
+        on_gpu, tiers = self._engine.index.match(request.prompt).tokens, self._engine.tiers
+        return (
+            CachedTokens(on_gpu, *tiers.beyond(request.prompt, on_gpu))
+            if tiers
+            else CachedTokens(on_gpu)
+        )
+
+
+class Router(ABC):
+    """A subclass takes its settings as keyword arguments of `__init__`."""
+
+    looks_at_replicas = True  # if not, the simulation need not keep them up to date
+
+    @abstractmethod
+    def choose(self, request: Incoming, replicas: Sequence[Replica]) -> int:
+        """The position of a replica."""
+
+
+class RoundRobin(Router):
+    looks_at_replicas = False
+    _last = -1
+
+    def choose(self, request: Incoming, replicas: Sequence[Replica]) -> int:
+        self._last = (self._last + 1) % len(replicas)
+        return self._last
+
+
+class AtRandom(Router):
+    looks_at_replicas = False
+
+    def __init__(self, seed: int = 7) -> None:
+        self._random = Random(seed)
+
+    def choose(self, request: Incoming, replicas: Sequence[Replica]) -> int:
+        return self._random.randrange(len(replicas))
+
+
+class LeastLoad(Router):
+    """The fewest requests. Equals take turns, so that a light load still spreads."""
+
+    _last = -1
+
+    def _least(self, costs: list[float]) -> int:
+        least, start = min(costs), self._last + 1
+        self._last = (start + (costs[start:] + costs[:start]).index(least)) % len(costs)
+        return self._last
+
+    def choose(self, request: Incoming, replicas: Sequence[Replica]) -> int:
+        return self._least([replica.requests for replica in replicas])
+
+
+class BySession(LeastLoad):
+    """A session stays where its first request went."""
+
+    def __init__(self) -> None:
+        self._homes: dict[str, int] = {}
+
+    def choose(self, request: Incoming, replicas: Sequence[Replica]) -> int:
+        if request.session is None:
+            return super().choose(request, replicas)
+        if request.session not in self._homes:
+            self._homes[request.session] = super().choose(request, replicas)
+        return self._homes[request.session]
+
+
+class KvAware(LeastLoad):
+    """Dynamo's rule: the least of prefill in hand, this prompt less its credit, and KV held."""
+
+    def __init__(
+        self, prefill_weight: float = 1, host_credit: float = 0.75, disk_credit: float = 0.25
+    ) -> None:
+        self._weight, self._host_credit, self._disk_credit = (
+            prefill_weight,
+            host_credit,
+            disk_credit,
+        )
+
+    def _cost(self, request: Incoming, replica: Replica) -> float:
+        cached = replica.cached_tokens(request)
+        credit = cached.gpu + self._host_credit * cached.host + self._disk_credit * cached.disk
+        return (
+            self._weight * (replica.prefill_tokens + request.length - credit) + replica.held_tokens
+        )
+
+    def choose(self, request: Incoming, replicas: Sequence[Replica]) -> int:
+        return self._least([self._cost(request, replica) for replica in replicas])
+
+
+ROUTERS: dict[str, type] = {
+    "round-robin": RoundRobin,
+    "random": AtRandom,
+    "least-load": LeastLoad,
+    "session": BySession,
+    "kv-aware": KvAware,
+}
+DEFAULT_ROUTER = "round-robin"
+
+
+def find_router(reference: str) -> Plugin:
+    return find_plugin(reference, "router", ROUTERS, (Router,), fixed_arguments=0)

@@ -1,0 +1,69 @@
+"""Give a trace the times and the reply lengths that an engine needs."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from kvcache.errors import InputError, whole_number
+from kvcache.traces.trace import Trace
+
+_MOST_LACKING_SHARE = 0.1  # of reply lengths, as failed requests leave
+
+
+def with_reply_lengths(trace: Trace, reply_tokens: int | None) -> Trace:
+    known = [each.reply_length for each in trace.requests if each.reply_length is not None]
+    if not (lacking := len(trace.requests) - len(known)):
+        return trace
+    if reply_tokens is not None:
+        length, why = whole_number("reply_tokens", reply_tokens, 1), "as asked"
+    elif lacking <= _MOST_LACKING_SHARE * len(trace.requests):
+        length, why = round(float(np.median(known))), "the median of the others"
+    else:
+        raise InputError(
+            f"{trace.name} has no reply length for {lacking:,} of its {len(trace.requests):,} "
+            "requests, and an engine "
+            "spends most of its time on replies. Give a usual length with --reply-tokens N, or "
+            "name the log's "
+            "field with --field output_length=PATH"
+        )
+    return replace(
+        trace,
+        requests=[
+            replace(each, reply_length=length) if each.reply_length is None else each
+            for each in trace.requests
+        ],
+        notes=(
+            *trace.notes,
+            f"{lacking:,} replies have no length, and were given {length:,} tokens, {why}.",
+        ),
+    )
+
+
+def with_arrivals(trace: Trace, rate: float | None, seed: int) -> Trace:
+    """`rate` replaces the log's times with random ones, at so many requests a second."""
+    if rate is None:
+        if trace.requests[0].arrival_s is None:
+            raise InputError(
+                f"{trace.name} has no times, so its load is unknown. Give --concurrency N for so "
+                "many clients, "
+                "or --rate R for so many requests a second, or name the log's field with --field "
+                "arrival=PATH"
+            )
+        return trace
+    times_s = (
+        np.random.default_rng(seed).exponential(1 / rate, len(trace.requests)).cumsum().tolist()
+    )
+    return replace(
+        trace,
+        requests=[
+            replace(each, arrival_s=at_s)
+            for each, at_s in zip(trace.requests, times_s, strict=True)
+        ],
+        notes=(*trace.notes, f"Requests arrive at random, {rate:g} a second on average."),
+    )
+
+
+def offered_rate(trace: Trace) -> float | None:
+    """Requests a second by the log's clock. None if they all come at once."""
+    span_s = (trace.requests[-1].arrival_s or 0) - (trace.requests[0].arrival_s or 0)
+    return len(trace.requests) / span_s if span_s > 0 else None
