@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: bench bench-all bench-pretrained bench-peer site check test lint pretrained
+.PHONY: bench bench-all bench-pretrained bench-peer scorecard site check test lint pretrained
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m asvtools.bench short
@@ -17,6 +17,10 @@ bench-peer: $(VENV)/.bench
 	$(if $(TRACE),,$(error name a Mooncake trace: make bench-peer TRACE=conversation_trace.jsonl))
 	$(BIN)/python -m pip install --quiet kvcache-simulator==0.1.3
 	$(BIN)/python -m asvtools.peer "$(TRACE)"
+
+scorecard: $(VENV)/.bench
+	$(if $(MEASURED),,$(error name the measurements' folder: make scorecard MEASURED=measured))
+	KVCACHE_MEASURED="$(MEASURED)" $(BIN)/python -m asvtools.scorecard
 
 site: $(VENV)/.bench
 	$(BIN)/python -m asv publish

@@ -1,5 +1,6 @@
 """The work that `make check` times. Each kind leans on one part, so a slowdown there stands out."""
 
+from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from kvcache import Decoder
 
-from . import adapter
+from . import adapter, simulated
 from .support import measures, skip_unless_known
 
 
@@ -35,7 +36,18 @@ def _chat() -> list[Any]:
     return list(islice(adapter.endless_chat(), 400))
 
 
-_WORK = {
+class _Simulating:
+    model = None
+
+    def __init__(self) -> None:
+        adapter.module("serving.scenario")
+        self._trace = adapter.named_trace("chat", count=150)
+
+    def elapsed_ns(self) -> None:
+        simulated.serve(self._trace, 2048, policy="paged-lru")
+
+
+_WORK: dict[str, Callable[[], Any]] = {
     "forward, short": lambda: _forward("none", 16, 12, 200),
     "forward, long": lambda: _forward("none", 64, 512, 2),
     "hits": lambda: _forward("longest", 16, 12, 200),
@@ -46,6 +58,7 @@ _WORK = {
     "lookup, pages": lambda: _counted("paged-lru", _deep_branch(), 2**20),
     "eviction, pages": lambda: _counted("paged-lru", _chat(), 2048),
     "eviction, adaptive": lambda: _counted("adaptive", _chat(), 2048),
+    "simulating": _Simulating,
 }
 
 

@@ -29,7 +29,7 @@ class _Counted:
 
     @measures("Token hit rate (more is better)", "share")
     def track_hit_rate(self, *_: object) -> float:
-        """Over the second half of the requests, at Llama 8B's bytes a token. Work, not time."""
+        """Over the second half of the requests, for a model of Llama 8B's size. Work, not time."""
         return float(self.hit_tokens / self.total_tokens)
 
     @measures("Tokens recomputed", "tokens")
@@ -62,3 +62,33 @@ class Files(_Counted):
 
     def setup(self, policy: str, trace: str, budget_gib: int) -> None:
         self.count(policy, read_listed(trace), budget_gib * 2**30)
+
+
+@titled("Replies and checkpoints")
+class AsEnginesCache(_Counted):
+    """Replies are cached, and a hybrid model hits only at checkpoints."""
+
+    params = (
+        ["paged-lru", "adaptive"],
+        ["chat", "system-prompts"],
+        ["full", "window", "recurrent"],
+        [256, 1024],
+    )
+    param_names = ("policy", "trace", "layers", "budget_mib")
+
+    def setup(self, policy: str, trace: str, layers: str, budget_mib: int) -> None:
+        shape = adapter.module("shapes.kv").KvShape(
+            **{
+                "full": {"bytes_per_token": 2**17},
+                "window": {
+                    "bytes_per_token": 2**16,
+                    "window_bytes_per_token": 2**16,
+                    "window_tokens": 64,
+                },
+                "recurrent": {"bytes_per_token": 2**15, "state_bytes": 2**22},
+            }[layers]
+        )
+        requests = adapter.named_trace(trace, count=2000)
+        replay = adapter.module("replay.sweep").Replay(requests, shape, warmup=0.5)
+        self.hit_tokens = replay.counted(replay.serve(policy, budget_mib * 2**20))
+        self.total_tokens = replay.total_tokens

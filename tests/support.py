@@ -54,7 +54,8 @@ class Checkout:
         # asv keeps its machine file in the home folder, and wants this Python by its name.
         path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
         self.env = os.environ | {"HOME": str(folder / "home"), "PATH": path}
-        self.env.pop("KVCACHE_TRACES", None)
+        for name in ("KVCACHE_TRACES", "KVCACHE_MEASURED"):
+            self.env.pop(name, None)
         self.run("git", "init", "--quiet")
         self.first = self.commit()
 

@@ -22,6 +22,7 @@ def rows(version="1", **values):
         ({"hits": 10}, {"hits": 11}, False),
         ({"evictions": 1000}, {"evictions": 1001}, True),
         ({"hit_rate": 0.5}, {"hit_rate": 0.4999}, True),
+        ({"prediction_error": 0.022}, {"prediction_error": 0.023}, True),
         ({"max_error": 0.0}, {"max_error": 2e-16}, False),
         ({"hits": 9, "copy_bytes": 5}, {"hits": 9, "copy_bytes": 6}, True),
         ({"hits": 9, "copy_bytes": 5}, {"hits": 10, "copy_bytes": 6}, False),
@@ -67,7 +68,7 @@ def test_time_is_judged_through_noise(slowdown, word):
 
 def test_the_gate_from_end_to_end(tmp_path):
     checkout = Checkout(tmp_path)
-    for slow in ("workloads", "hit_rates", "bookkeeping", "break_even"):
+    for slow in ("workloads", "hit_rates", "bookkeeping", "break_even", "simulated", "scorecard"):
         (checkout.root / f"benchmarks/{slow}.py").unlink()
     base = checkout.commit()
 

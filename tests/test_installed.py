@@ -40,5 +40,8 @@ def test_every_command_works_outside_the_checkout(home, tmp_path, origin):
     assert "report.html" in kvcache("report", "run")
     log = write_lines(tmp_path / "log", [{"scope": "a", "tokens": list(range(20))}] * 2)
     assert "40.00%" in kvcache("replay", log, "--bytes-per-token", "1", "--plot", "curves.svg")
+    model = checkout.root / "benchmarks/shapes/qwen3-8b.json"
+    assert "KV pool" in kvcache("size", model, "--gpu", "h100")
+    assert "report.html" in kvcache("simulate", "chat", "--model", model, "--gpu=a40", "--out=sim")
     commit = json.loads((tmp_path / "run/manifest.json").read_text())["commit"]
     assert commit == (checkout.first if origin == "git" else None)

@@ -67,5 +67,7 @@ def build(commit: str, scratch: Path) -> Built:
     variables = {name: value for name, value in environment.env_vars.items() if "ASV" not in name}
     listed = filter(None, os.environ.get("KVCACHE_TRACES", "").split(os.pathsep))
     variables["KVCACHE_TRACES"] = os.pathsep.join(str(project.ROOT / path) for path in listed)
+    if measured := os.environ.get("KVCACHE_MEASURED"):
+        variables["KVCACHE_MEASURED"] = str(project.ROOT / measured)
     python = environment.find_executable("python")
     return Built(commit, scratch / "package", str(suite), os.path.abspath(python), variables)

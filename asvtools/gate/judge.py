@@ -10,7 +10,7 @@ from asvtools.gate.commits import Built
 from kvcache.measure.turns import time_ratio
 from kvcache.stats import judge
 
-# +1 where more is better. The error has no direction: above its tolerance a benchmark breaks.
+# +1 where more is better. The states' error is not here: above its tolerance a benchmark breaks.
 COUNTERS = {
     "track_hits": +1,
     "track_hit_rate": +1,
@@ -20,6 +20,9 @@ COUNTERS = {
     "track_evictions": -1,
     "track_copy_bytes": -1,
     "track_resident_bytes": -1,
+    "track_predicted_ttft_p50": -1,
+    "track_predicted_ttft_p90": -1,
+    "track_prediction_error": -1,
     "track_max_error": 0,
 }
 _PRICE_OF_REUSE = ("track_copy_bytes", "track_resident_bytes")

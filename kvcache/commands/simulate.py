@@ -100,7 +100,8 @@ def simulate_log(
                 for each in scenarios
                 for slowdown in (1, 1 / factor, factor)
             ]
-            tried = workers.run("Simulating", run_trial, trials, work * len(trials))
+            # The slowest are listed last, and should start first.
+            tried = workers.run("Simulating", run_trial, trials[::-1], work * len(trials))[::-1]
             runs = zip(scenarios, tried[::3], tried[1::3], tried[2::3], strict=True)
             results = with_router_gains([prediction(study, *each, factor) for each in runs])
             if goal:

@@ -36,6 +36,8 @@ class PageTree(Index):
         self._hears_withdrawals = overrides("withdraw")
         self._hears_evictions = overrides("evicted")
         self._chooses_victims = overrides("victim")
+        # Under plain LRU, a leaf that is shortened keeps its place in the queue.
+        self._requeues = any(map(overrides, ("rank", "offer", "withdraw", "victim")))
 
     def advance(self, now_s: float) -> None:
         self._now_s = now_s
@@ -164,8 +166,10 @@ class PageTree(Index):
             PageTree.publish(self, lease, stop)
             return
 
-        # A prompt too large for the budget keeps its head.
         end, bytes_per_token = stop, prompt.bytes_per_token
+        if lease.reserved_bytes and self._lengthen(lease, tip, stop):
+            return
+        # A prompt too large for the budget keeps its head.
         room_bytes = self.budget_bytes - self.pinned_bytes - self.reserved_bytes
         if (end - start) * bytes_per_token > room_bytes + lease.reserved_bytes:
             end = start + (room_bytes + lease.reserved_bytes) // bytes_per_token // stride * stride
@@ -179,6 +183,22 @@ class PageTree(Index):
                     lease.tip, lease.published_tokens = node, node.stop
         if self._listener and lease.published_tokens < stop:
             self._listener.skipped(lease, lease.published_tokens, stop)
+
+    def _lengthen(self, lease: Lease, tip: Node, stop: int) -> bool:
+        """Add reserved pages to a run that this request alone has used, if nobody need be told."""
+        size_bytes = (stop - tip.stop) * tip.bytes_per_token
+        own = tip.admitted_at == lease.number and tip.parent and not (tip.hits or tip.children)
+        if not own or self._admits or self._listener or size_bytes > lease.reserved_bytes:
+            return False
+        self._version += 1
+        first = tip.start // self.stride * self._page_key_bytes
+        last = stop // self.stride * self._page_key_bytes
+        tip.key, tip.stop, lease.published_tokens = lease.prompt.key[first:last], stop, stop
+        tip.size_bytes += size_bytes
+        self.pinned_bytes += size_bytes
+        lease.reserved_bytes -= size_bytes
+        self.reserved_bytes -= size_bytes
+        return True
 
     def _adopt(self, lease: Lease, tip: Node, stop: int) -> None:
         """Another request stored these pages first. Use its copy, and give back the room."""
@@ -279,7 +299,9 @@ class PageTree(Index):
             self.evictions += (node.stop - start) // self.stride or 1
             if self._listener:
                 self._listener.evicted(node, start, size_bytes)
-        self._withdraw(run)
+        requeued = self._requeues or start == node.start
+        if requeued:
+            self._withdraw(run)
         if self._hears_evictions:
             self._policy.evicted(run, start)
         self.free_bytes += size_bytes
@@ -289,7 +311,8 @@ class PageTree(Index):
             key_bytes = (start - node.start) // self.stride * self._page_key_bytes
             if len(node.key) > 2 * key_bytes:
                 node.key = node.key[:key_bytes]
-            self._policy.offer(run)
+            if requeued:
+                self._policy.offer(run)
             return
         parent: Node = node.parent  # type: ignore[assignment]
         siblings: dict[bytes, Node] = parent.children  # type: ignore[assignment]

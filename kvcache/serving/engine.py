@@ -34,7 +34,7 @@ class Engine:
         self.now_s = 0.0
         self.finished: list[Job] = []  # for the caller to take
         self.requests = 0  # submitted and not finished
-        self.owed_tokens = 0  # still to prefill, counting no hit before a request is admitted
+        self.owed_tokens = 0  # still to prefill, less the hits that waiting requests expect
         self._profile, self._limits = profile, limits
         self._linear_s = cache(profile.linear_s)
         self._token_bytes = bytes_per_token
@@ -57,7 +57,15 @@ class Engine:
             self.now_s = job.arrival_s
         self._waiting.append(job)
         self.requests += 1
-        self.owed_tokens += job.known
+        self.owed_tokens += job.known - job.expected_hit
+
+    def expected_hit(self, prompt: Prompt) -> int:
+        on_gpu = self.index.match(prompt).tokens
+        return on_gpu + sum(self.tiers.beyond(prompt, on_gpu)) if self.tiers else on_gpu
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting) + len(self._loading)
 
     @property
     def quiet_until_s(self) -> float:
@@ -181,7 +189,7 @@ class Engine:
                 job = None
             self._prefilling = job
         if not new_tokens and not decoding.count:
-            return None
+            return self._choose_step() if preempted else None
 
         self.owed_tokens -= new_tokens
         start_s = self.now_s if self.now_s > self._busy_until_s else self._busy_until_s
@@ -199,6 +207,7 @@ class Engine:
                     )
             job.generated += 1
             if job.generated < job.reply_length:
+                self.index.reserve(job.lease, job.computed)  # lets go of its checkpoints
                 decoding.add(job, step)
             else:
                 ending.append(job)
@@ -221,7 +230,8 @@ class Engine:
                 job.lease = index.acquire(job.prompt, match)
                 job.computed = job.lease.reused_tokens
                 loading = self.tiers and self._start_loading(self.tiers, job)
-                self.owed_tokens -= job.computed
+                self.owed_tokens -= job.computed - job.expected_hit
+                job.expected_hit = 0
                 if not job.preemptions:
                     job.cached_tokens, job.start_s = (
                         job.computed,
@@ -274,7 +284,8 @@ class Engine:
             self.owed_tokens -= job.known - job.computed
         elif job.last_step:
             self._stop_decoding(job)
-        self._release(job, job.computed)
+        # vLLM caches a page of the reply only once the step that filled it has returned.
+        self._release(job, job.computed - (job.computed > job.known and self._profile.overlap))
         job.preemptions += 1
         job.known = job.request.length + job.generated
         job.prompt = replace(

@@ -62,6 +62,8 @@ class Fleet:
                 continue
             chosen = self._route(job) if several else 0
             self._run(chosen, arrival_s, stop_at_finish=False)
+            if several and self._router.looks_at_replicas:
+                job.expected_hit = self._engines[chosen].expected_hit(prompt)
             self._engines[chosen].submit(job)
             if watched:
                 self._set_wake(chosen)

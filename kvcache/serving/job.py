@@ -13,6 +13,7 @@ class Job:
         "computed",
         "context_offset",
         "disk_tokens",
+        "expected_hit",
         "finish_s",
         "first_token_s",
         "generated",
@@ -37,7 +38,7 @@ class Job:
         self.number, self.request, self.prompt, self.arrival_s = number, request, prompt, arrival_s
         self.reply_length = request.reply_length or 1
         self.known = request.length  # tokens to prefill: after a preemption, its output too
-        self.generated = self.preemptions = self.last_step = 0
+        self.generated = self.preemptions = self.last_step = self.expected_hit = 0
         # Cached tokens are those of its first admission, and include what the tiers gave.
         self.cached_tokens = self.host_tokens = self.disk_tokens = 0
         self.start_s = self.first_token_s = self.finish_s = nan

@@ -41,6 +41,15 @@ class Replica:
         return self._engine.requests
 
     @property
+    def waiting(self) -> int:
+        return self._engine.waiting
+
+    @property
+    def kv_tokens(self) -> int:
+        """The size of its pool."""
+        return self._engine.index.budget_bytes // self._token_bytes
+
+    @property
     def prefill_tokens(self) -> int:
         """That it still has to compute."""
         return self._engine.owed_tokens
@@ -140,12 +149,39 @@ class KvAware(LeastLoad):
         return self._least([self._cost(request, replica) for replica in replicas])
 
 
+class PrefixScore(LeastLoad):
+    """llm-d's rule: the highest weighted sum of prefix match, a short queue and free KV."""
+
+    def __init__(
+        self, prefix_weight: float = 3, queue_weight: float = 2, kv_weight: float = 2
+    ) -> None:
+        self._prefix_weight, self._queue_weight, self._kv_weight = (
+            prefix_weight,
+            queue_weight,
+            kv_weight,
+        )
+
+    def choose(self, request: Incoming, replicas: Sequence[Replica]) -> int:
+        queues = [replica.waiting for replica in replicas]
+        spread = max(queues) - min(queues) or 1
+        costs = []
+        for replica, queue in zip(replicas, queues, strict=True):
+            cached = replica.cached_tokens(request)
+            costs.append(
+                self._queue_weight * queue / spread
+                + self._kv_weight * replica.held_tokens / replica.kv_tokens
+                - self._prefix_weight * (cached.gpu + cached.host + cached.disk) / request.length
+            )
+        return self._least(costs)
+
+
 ROUTERS: dict[str, type] = {
     "round-robin": RoundRobin,
     "random": AtRandom,
     "least-load": LeastLoad,
     "session": BySession,
     "kv-aware": KvAware,
+    "prefix-score": PrefixScore,
 }
 DEFAULT_ROUTER = "round-robin"
 

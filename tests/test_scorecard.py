@@ -1,0 +1,83 @@
+"""Predictions against measurements of real GPUs, and against what others have published."""
+
+import pytest
+
+from asvtools.fit import fit_profile
+from asvtools.scorecard import covered
+from benchmarks import llm_d
+from benchmarks.measurements import SETS, datasheet_profile, mean_error, measured_runs, predicted
+from kvcache import Hardware, simulate_log, size_model
+from kvcache.serving.accuracy import HELD_OUT_FACTORS
+from tests.support import ROOT, shared
+
+SHAPES = ROOT / "benchmarks/shapes"
+
+
+@pytest.fixture
+def runs_of(monkeypatch):
+    monkeypatch.setenv("KVCACHE_MEASURED", str(shared("engine/measured")))
+    return measured_runs
+
+
+def test_the_data_sheet_predicts_a_real_h100(runs_of):
+    runs = runs_of("h100")
+    assert len(runs) == 14
+    assert (
+        mean_error(runs, [predicted(run, datasheet_profile(run)) for run in runs], "ttft_p50_s")
+        < 0.11
+    )
+
+
+def test_a_profile_fitted_to_two_runs_predicts_the_others(runs_of):
+    runs = runs_of("h100")
+    profile = fit_profile([runs.pop(10), runs.pop(0)])
+    times = [predicted(run, profile) for run in runs]
+    assert mean_error(runs, times, "ttft_p50_s") < 0.05
+    assert mean_error(runs, times, "ttft_p95_s") < 0.10
+
+
+def test_the_ranges_cover_the_measurements(runs_of):
+    runs = [run for name in SETS for run in runs_of(name)]
+    inside = [
+        each
+        for run in runs
+        for each in covered(run, datasheet_profile(run), HELD_OUT_FACTORS[run.gpu, run.gpus])
+    ]
+    assert sum(inside) >= 0.8 * len(inside)
+
+
+@pytest.mark.parametrize(
+    ("model", "gpu", "tp", "real_tokens"),
+    [
+        ("qwen3-8b", "h100", 1, 388_912),
+        ("llama-8b", "RTX-4090", 1, 41_392),
+        ("qwen3-32b", "h100", 2, 307_328),
+    ],
+)
+def test_the_pool_is_that_of_real_servers(model, gpu, tp, real_tokens):
+    assert size_model(SHAPES / f"{model}.json", gpu=gpu, tp=tp).kv_tokens == pytest.approx(
+        real_tokens, rel=0.03
+    )
+
+
+def test_it_agrees_with_aisimulate_on_a_fleet():
+    hardware = Hardware(SHAPES / "qwen3-8b.json", "h100", kv_tokens=388_912, max_requests=256)
+    axes = {"replicas": [4], "routers": ["round-robin", "kv-aware"], "host_cache": [0, "256GiB"]}
+    log = shared("traces/mooncake/conversation_trace.jsonl")
+    _, _, plain, with_host, routed, _ = simulate_log(log, hardware, **axes).results
+    assert (plain.hit_rate, with_host.hit_rate) == pytest.approx((0.0489, 0.1079), abs=0.005)
+    assert routed.router_gain.total == plain.ttft_p90_s / routed.ttft_p90_s > 1.8
+    assert routed.router_gain.from_balance > 1.5 * routed.router_gain.from_hits
+
+
+def test_cache_aware_routing_holds_where_llm_d_saw_others_collapse():
+    p90_s = {
+        name: llm_d.serve(llm_d.ROUTING, name, 25).ttft_p90_s
+        for name in ("prefix-score", "kv-aware", "random", "least-load")
+    }
+    assert max(p90_s["prefix-score"], p90_s["kv-aware"]) < 4
+    assert min(p90_s["random"], p90_s["least-load"]) > 40
+
+
+def test_a_host_tier_raises_throughput_as_llm_d_saw():
+    assert llm_d.offloading_gain() == pytest.approx(2.9, rel=0.25)

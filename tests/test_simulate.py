@@ -1,0 +1,343 @@
+import csv
+import json
+import re
+from dataclasses import replace
+
+import pytest
+
+from kvcache import Hardware, InputError, Profile, Reading, replay_log, simulate_log
+from kvcache.serving.gpus import find_gpu
+from kvcache.serving.setup import set_up
+from tests.support import ROOT, shared, write_lines
+
+QWEN = str(ROOT / "benchmarks/shapes/qwen3-8b.json")
+ON_A40 = ("--model", QWEN, "--gpu", "a40")
+COSTS = {"floor_s": 0.01, "token_s": 5e-4, "context_s": 1e-6, "pair_s": 2e-8, "request_s": 0.01}
+SLOW = Hardware(profile=Profile(**COSTS), kv_tokens=4096)
+FEW = Reading(requests=300)
+GPUS = "t4 l4 a10 a40 l40s a100 h100 h200 b200 mi300x rtx4090 rtxpro6000"
+
+
+def test_every_scenario_has_none_beside_it_and_every_time_a_range(cli, tmp_path):
+    axes = "--policies lru,adaptive --replicas 1,2 --speed 1,3 --kv-dtype auto,fp8 --requests 60"
+    answer = json.loads(
+        cli("simulate", "chat", *ON_A40, *axes.split(), "--json", "--out", tmp_path / "out")
+    )
+    assert [row["policy"] for row in answer["results"]] == ["none"] * 8 + ["paged-lru"] * 8 + [
+        "adaptive"
+    ] * 8
+    for row in answer["results"]:
+        assert {name for name in row if name.endswith("_s")} == row["ranges"].keys()
+        assert (
+            row["ranges"]["ttft_p50_s"]["low"]
+            < row["ttft_p50_s"]
+            < row["ranges"]["ttft_p50_s"]["high"]
+        )
+    assert answer["results"][2]["kv_tokens"] // 2 == answer["results"][0]["kv_tokens"]
+    assert "never been checked against a real server for 1 × a40, or for 8-bit KV" in " ".join(
+        answer["assumptions"]
+    )
+    assert json.loads((tmp_path / "out/summary.json").read_text()) == answer
+    with (tmp_path / "out/requests.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    assert (len(rows), list(rows[0])[:3]) == (24 * 60, ["policy", "replicas", "router"])
+    assert list(rows[0])[8:13] == ["request", "arrival_s", "cached_tokens", "ttft_s", "total_s"]
+
+
+def test_one_request_costs_what_the_profile_says(tmp_path):
+    log = write_lines(tmp_path / "log", [{"tokens": [1] * 100, "arrival_s": 3, "output_length": 3}])
+    [_, row] = simulate_log(log, SLOW).results
+    assert row.ttft_p50_s == pytest.approx(0.01 + 100 * 5e-4 + 100 * 50 * 2e-8)
+    assert row.total_p50_s - row.ttft_p50_s == pytest.approx(2 * 0.01 + (101 + 102) * 1e-6)
+
+
+def test_saturation_is_said_in_place_of_a_figure(cli, tmp_path):
+    profile = write_lines(tmp_path / "profile.json", [COSTS | {"error": 0.3}])
+    flags = (
+        "simulate",
+        "no-reuse",
+        "--profile",
+        profile,
+        "--kv-tokens=99999",
+        "--speed=0.5,1.9,4",
+        "--policies=none",
+    )
+    assert [row["saturation"] for row in json.loads(cli(*flags, "--json"))["results"]] == [
+        "no",
+        "near",
+        "overloaded",
+    ]
+    light, near, overloaded = (
+        line for line in cli(*flags).splitlines() if line.startswith("no cache") and "0.0%" in line
+    )
+    assert (light.count("("), near.count("("), overloaded.count("overloaded")) == (3, 0, 3)
+
+
+def test_what_can_never_fit_or_is_past_the_context_is_counted(tmp_path):
+    rows = [
+        {"tokens": [1] * length, "arrival_s": 0, "output_length": 2, "session": "s"}
+        for length in (70_000, 50_000, 9)
+    ]
+    log = write_lines(tmp_path / "log", rows)
+    simulation = simulate_log(log, Hardware(QWEN, "h100", kv_tokens=60_000))
+    assert [(row.requests, row.unserved) for row in simulation.results] == [(2, 1)] * 2
+    assert re.search("1 requests can never fit.*2 prompts are longer", " ".join(simulation.notes))
+    with pytest.raises(InputError, match="none of the 3 requests fits"):
+        simulate_log(log, Hardware(QWEN, "h100", kv_tokens=8))
+
+
+def test_a_log_asks_for_what_it_lacks(cli, tmp_path):
+    flags = ("simulate", write_lines(tmp_path / "log", [{"tokens": [1] * 40}] * 3), *ON_A40)
+    assert "--concurrency N" in cli(*flags, status=2)
+    assert "--reply-tokens N" in cli(*flags, "--concurrency=2", status=2)
+    for load in ("--concurrency=2", "--rate=5"):
+        assert "53.3%" in cli(*flags, load, "--reply-tokens=9")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--model MODEL", "give --model and --gpu, or a --profile"),
+        ("--model MODEL --gpu h900", "unknown GPU 'h900'; the known ones are t4"),
+        ("--model MODEL --gpu t4", "It needs 2 of them: give --tp 2"),
+        ("--profile PROFILE", "give --kv-tokens"),
+        ("--profile PROFILE --kv-tokens 999 --host-cache 1GB", "needs --model"),
+        ("--model MODEL --gpu a40 --policies all", "name a paged policy"),
+        ("--model MODEL --gpu a40 --routers nearest", "unknown router 'nearest'"),
+        ("--model MODEL --gpu a40 --speed 0", "--speed must be a number"),
+        ("--model MODEL --gpu a40 --speed nan", "--speed must be a number"),
+        ("--model MODEL --gpu a40 --speed 2 --concurrency 2", "takes neither"),
+        ("--model MODEL --gpu a40 --target 2s", "as in p99=2s"),
+        ("--model MODEL --gpu a40 --target p99=2", "give a unit"),
+        ("--model MODEL --gpu a40 --replicas 9999", "past the limit"),
+    ],
+)
+def test_bad_flags_are_named_and_write_nothing(cli, tmp_path, flags, message):
+    paths = {"MODEL": QWEN, "PROFILE": write_lines(tmp_path / "profile.json", [COSTS])}
+    flags = [paths.get(each, each) for each in flags.split()]
+    assert message in cli("simulate", "chat", *flags, "--out", tmp_path / "out", status=2)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"pair_s": None}, "lacks pair_s"),
+        ({"requests_s": 1}, "requests_s is not one"),
+        ({"token_s": -1}, "from 0"),
+        ({"floor_s": 0, "token_s": 0}, "no time"),
+    ],
+)
+def test_a_bad_profile_names_its_field(tmp_path, change, message):
+    with pytest.raises(InputError, match=message):
+        simulate_log(
+            "chat", replace(SLOW, profile=write_lines(tmp_path / "p.json", [COSTS | change]))
+        )
+
+
+def test_the_usual_gpus_have_sources_and_a_user_can_add_one(tmp_path):
+    assert all(find_gpu(name).source for name in GPUS.split())
+    (tmp_path / "mine.toml").write_text(
+        "[Mine]\nmemory_gib = 48\nbandwidth_gb_s = 900\ntflops = 200\n"
+    )
+    assert (
+        "never been checked"
+        in set_up(Hardware(QWEN, f"{tmp_path}/mine.toml"), ["auto"]).accuracy.notes[0]
+    )
+    (tmp_path / "mine.toml").write_text("[mine]\nmemory_gib = 48\n")
+    with pytest.raises(InputError, match="lacks bandwidth_gb_s, tflops"):
+        find_gpu(f"{tmp_path}/mine.toml:mine")
+
+
+def test_every_kind_of_model_has_costs_that_follow_from_its_shape():
+    def profile(name, tp):
+        hardware = Hardware(shared(f"models/{name}"), "h200", tp)
+        return set_up(hardware, ["auto"]).deployments["auto"].profile
+
+    dense, fp8, split = (
+        profile("qwen3-32b", 1),
+        profile("qwen3-32b-fp8-weights", 1),
+        profile("qwen3-32b", 4),
+    )
+    assert (fp8.floor_s / dense.floor_s, fp8.token_s / dense.token_s) == pytest.approx(
+        (0.5, 0.5), abs=0.02
+    )
+    assert dense.linear_s(8192) / 4 < split.linear_s(8192) < dense.linear_s(8192) / 2
+    experts = profile("qwen3-235b", 8)
+    assert 2.5 * experts.linear_s(1) < experts.linear_s(64)
+    latent, sparse = profile("deepseek-v3", 8), profile("deepseek-v3.2", 8)
+    assert sparse.attention_s(1, 100_000) < latent.attention_s(1, 100_000) / 4
+    windowed = profile("mistral-7b-v0.1", 1)
+    assert (
+        windowed.attention_s(1, 30_000)
+        == windowed.attention_s(1, 4096)
+        > windowed.attention_s(1, 2000)
+    )
+
+
+@pytest.mark.parametrize(
+    "model", ["gpt-oss-120b", "mistral-7b-v0.1", "qwen3.5-27b", "nemotron-h-56b"]
+)
+def test_a_hybrid_model_is_served_from_its_checkpoints(model):
+    hardware = Hardware(shared(f"models/{model}"), "h200", 2)
+    none, cached = simulate_log(shared("traces/agent-sessions"), hardware, reading=FEW).results
+    assert cached.hit_rate > 0.4
+    assert cached.ttft_p50_s < none.ttft_p50_s
+
+
+def test_a_slow_tier_loses_and_the_output_says_from_where_one_pays():
+    def simulate(link):
+        hardware = Hardware(QWEN, "t4", kv_tokens=1024, host_link=link)
+        simulation = simulate_log(
+            "system-prompts", hardware, host_cache=[0, "1GB"], speed=[0.2], reading=FEW
+        )
+        _, plain, tiered = simulation.results
+        assert tiered.hit_rate > plain.hit_rate + 0.2
+        return tiered.ttft_mean_s / plain.ttft_mean_s, " ".join(simulation.assumptions)
+
+    (fast, pays_early), (slow, pays_late) = simulate(None), simulate(1e8)
+    assert fast < 1 < slow
+    assert "beats recomputing from a prefix of 16 tokens" in pays_early
+    assert re.search(r"beats recomputing from a prefix of \d\d,\d{3} tokens", pays_late)
+
+
+@pytest.mark.parametrize("load", [{"speed": [1]}, {"concurrency": [8]}], ids=str)
+def test_a_target_finds_the_edge(load):
+    def meets(**axes):
+        row = simulate_log("no-reuse", SLOW, policies=["none"], reading=FEW, **load | axes).results[
+            0
+        ]
+        return row.ttft_p90_s <= 0.16 and row.saturation != "overloaded"
+
+    [row] = simulate_log(
+        "no-reuse", SLOW, policies=["none"], target="p90=160ms", reading=FEW, **load
+    ).results
+    found = row.capacity
+    assert (
+        found.meets_target,
+        meets(replicas=[found.min_replicas]),
+        meets(replicas=[found.min_replicas - 1]),
+    ) == (False, True, False)
+    if "speed" in load:
+        assert (meets(speed=[found.max_speed]), meets(speed=[1.1 * found.max_speed])) == (
+            True,
+            False,
+        )
+    else:
+        assert (
+            meets(concurrency=[found.max_concurrency]),
+            meets(concurrency=[found.max_concurrency + 1]),
+        ) == (True, False)
+
+
+def test_a_target_that_nothing_meets_says_so():
+    [row] = simulate_log("no-reuse", SLOW, policies=["none"], target="p50=1ms", reading=FEW).results
+    assert (row.capacity.max_speed, row.capacity.min_replicas) == (None, None)
+
+
+def test_a_router_of_your_own_takes_settings():
+    own = f"{ROOT}/examples/tenant_router.py:ByTenant:slack=2"
+    *_, plain, by_tenant = simulate_log(
+        "system-prompts", SLOW, replicas=[4], routers=["round-robin", own], reading=FEW
+    ).results
+    assert by_tenant.hit_rate > plain.hit_rate + 0.1
+    assert by_tenant.router_gain.from_hits > 1
+
+
+KILLER = """
+import os, pathlib, signal
+from kvcache import PagedPolicy
+
+class Lru(PagedPolicy):
+    def __init__(self, budget_bytes, stride):
+        super().__init__(budget_bytes, stride)
+        try:
+            pathlib.Path(__file__).with_name("armed").unlink()
+        except FileNotFoundError:
+            return
+        os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_dask_cluster_that_loses_a_worker_gives_the_same_results(tmp_path, workers):
+    from distributed import LocalCluster
+
+    (tmp_path / "killer.py").write_text(KILLER)
+    policies = ["lru", f"{tmp_path}/killer.py:Lru", "adaptive"]
+    flags = {
+        "policies": policies,
+        "replicas": [1, 2],
+        "target": "p90=1s",
+        "reading": Reading(requests=80),
+    }
+    expected = simulate_log("chat", SLOW, **flags)
+    replayed = replay_log("chat", bytes_per_token=1, policies=policies)
+    local = {
+        "host": "127.0.0.1",
+        "dashboard_address": "127.0.0.1:0",
+        "scheduler_kwargs": {"dashboard": False},
+    }
+    with LocalCluster(n_workers=workers, threads_per_worker=1, **local) as cluster:
+        (tmp_path / "armed").touch()
+        assert simulate_log("chat", SLOW, dask=cluster.scheduler_address, **flags) == expected
+        assert not (tmp_path / "armed").exists()
+        assert (
+            replay_log("chat", bytes_per_token=1, policies=policies, dask=cluster.scheduler_address)
+            == replayed
+        )
+
+
+TENANTS = ["<script>alert(1)</script>", "=1+1", *(f"tenant {n}" for n in range(12))]
+
+
+@pytest.fixture(scope="module")
+def pages(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pages")
+    rows = [
+        {
+            "scope": TENANTS[n % 14],
+            "tokens": [7] * (900 - n % 14) + [n] * 50,
+            "arrival_s": n / 2,
+            "output_length": 20,
+        }
+        for n in range(140)
+    ]
+    log = write_lines(folder / "<b>log.jsonl", rows)
+    axes = {
+        "policies": ["lru", "adaptive"],
+        "routers": ["round-robin", "kv-aware"],
+        "host_cache": [0, "8GB"],
+        "kv_dtype": ["auto", "fp8"],
+    }
+    simulate_log(
+        log,
+        Hardware(QWEN, "a40", kv_tokens=4096),
+        replicas=[4],
+        target="p90=200ms",
+        out=folder / "simulate",
+        **axes,
+    )
+    replay_log(log, model=QWEN, reading=Reading(by=["scope"]), out=folder / "replay")
+    return folder
+
+
+@pytest.mark.parametrize("command", ["simulate", "replay"])
+@pytest.mark.parametrize("width", [1280, 360])
+def test_the_page_fits_a_desktop_and_a_phone_and_text_stays_text(page, pages, command, width):
+    loaded = []
+    page.on("request", lambda request: loaded.append(request.url))
+    page.set_viewport_size({"width": width, "height": 740})
+    page.goto((pages / command / "report.html").as_uri())
+    assert [url for url in loaded if not url.startswith("data:")] == [page.url]
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert all(each.bounding_box()["y"] < 700 for each in page.locator(".lead").all())
+    # The plot's text is 12 pixels high at its natural size.
+    assert page.evaluate("12 * document.images[0].width / document.images[0].naturalWidth") > 9
+    assert (page.locator("script").count(), TENANTS[0] in page.inner_text("body")) == (0, True)
+    assert len(re.findall(rb"/Type /Page\b", page.pdf(format="A4"))) <= 2
+
+
+def test_a_tenant_is_no_formula_in_the_csv(pages):
+    with (pages / "simulate/requests.csv").open() as file:
+        assert [row["scope"] for row in csv.DictReader(file)][:2] == [TENANTS[0], "'=1+1"]
