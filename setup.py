@@ -6,7 +6,9 @@ setup(
     description="A prefix KV cache that measures whether it makes LLM requests wait less",
     python_requires=">=3.11",
     packages=find_packages(include=["kvcache", "kvcache.*"]),
-    package_data={"kvcache": ["py.typed", "report/templates/*.html", "serving/*.toml"]},
+    package_data={
+        "kvcache": ["py.typed", "report/templates/*.html", "serving/*.toml", "traces/*.jsonl"]
+    },
     install_requires=[
         "numpy>=2.2",
         # Only the command line uses these. `import kvcache` needs NumPy alone.

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from kvcache.commands.audit import audit_run as audit_run
+    from kvcache.commands.explain import explain_log as explain_log
     from kvcache.commands.replay import replay_log as replay_log
     from kvcache.commands.report import report_run as report_run
     from kvcache.commands.run import run_experiment as run_experiment
@@ -62,6 +63,7 @@ _HOMES = {
     "Incoming": "serving.routers",
     "Replica": "serving.routers",
     "Router": "serving.routers",
+    "explain_log": "commands.explain",
     "size_model": "commands.size",
     "replay_log": "commands.replay",
 }

@@ -43,5 +43,7 @@ def test_every_command_works_outside_the_checkout(home, tmp_path, origin):
     model = checkout.root / "benchmarks/shapes/qwen3-8b.json"
     assert "KV pool" in kvcache("size", model, "--gpu", "h100")
     assert "report.html" in kvcache("simulate", "chat", "--model", model, "--gpu=a40", "--out=sim")
+    assert "report.html" in kvcache("explain", "retrieval", "--out=why")
+    assert list(folder.glob("venv/**/kvcache/traces/sample.jsonl"))
     commit = json.loads((tmp_path / "run/manifest.json").read_text())["commit"]
     assert commit == (checkout.first if origin == "git" else None)

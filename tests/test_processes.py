@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -32,7 +33,9 @@ def replay(tmp_path, policy, *flags):
     sweep = f"replay loop --bytes-per-token 1 --requests 9000 --jobs 2 --policies {policy}".split()
     command = [sys.executable, "-m", "kvcache", *sweep, *flags]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen(command, cwd=ROOT, start_new_session=True, **pipes)
+    # Tests that a shell has put in the background would pass on its deafness to Ctrl-C.
+    listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    return subprocess.Popen(command, cwd=ROOT, start_new_session=True, preexec_fn=listen, **pipes)
 
 
 def wait_until(condition):

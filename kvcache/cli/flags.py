@@ -65,7 +65,7 @@ def flags_for(command: Callable[..., object], arguments: Namespace) -> dict[str,
     return {name: value for name, value in vars(arguments).items() if name in names}
 
 
-def add_sweep_flags(parser: ArgumentParser) -> None:
+def add_report_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--out", type=Path, metavar="DIR", help="a new folder for a report and its figures")
     add(
@@ -77,6 +77,11 @@ def add_sweep_flags(parser: ArgumentParser) -> None:
         help="hit rates for each value of a field, such as a tenant",
     )
     add("--seed", type=at_least(0), default=7, help="for a workload (7)")
+
+
+def add_sweep_flags(parser: ArgumentParser) -> None:
+    add_report_flags(parser)
+    add = parser.add_argument
     add("--jobs", type=at_least(1), metavar="N", help="processes for a long sweep (all cores)")
     add("--dask", metavar="ADDRESS", help="run the sweep on a Dask cluster, with kvcache[dask]")
 

@@ -13,6 +13,7 @@ from kvcache.units import printable
 
 # Each has a module of its name, with `add_flags` and `main`.
 _COMMANDS = {
+    "explain": "why a log's requests miss the cache, and what each fix would gain",
     "size": "the KV that a model keeps for each token",
     "replay": "hit rate against budget, for a request log",
     "simulate": "predict how long a log's requests wait, with the cache and without",

@@ -62,7 +62,7 @@ def replay_log(
         require_new(Path(out))
     names = list(dict.fromkeys(map(_checked_policy, policies or [*PAGED_POLICIES, OPTIMAL])))
     given = [parse_budget(each) for each in budgets or ()]
-    shape = _shape(model, bytes_per_token, tp, kv_dtype, given)
+    shape = shape_of(model, bytes_per_token, tp, kv_dtype, given)
     with collector_paused():
         with progress("Reading", 1):
             trace = load_trace(logs, replace(reading, tokenizer=reading.tokenizer or model))
@@ -132,7 +132,7 @@ def _checked_policy(name: str) -> str:
     return canonical_name(name)
 
 
-def _shape(
+def shape_of(
     model: str | None,
     bytes_per_token: int | None,
     tp: int,

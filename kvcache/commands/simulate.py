@@ -7,8 +7,6 @@ from itertools import product
 from os import PathLike
 from pathlib import Path
 
-import numpy as np
-
 from kvcache.errors import InputError, whole_number
 from kvcache.files import require_new
 from kvcache.parallel import Progress, Workers, collector_paused, no_progress
@@ -72,11 +70,11 @@ def simulate_log(
         [_tier_bytes(each, hardware, setup) for each in host_cache or [0]],
         [_tier_bytes(each, hardware, setup) for each in disk_cache or [0]],
         list(setup.deployments),
-        [_positive("speed", each) for each in speed or [1]],
+        [positive("speed", each) for each in speed or [1]],
         [whole_number("concurrency", each, 1) for each in concurrency] if concurrency else [None],
     )
     goal = parse_target(target) if target else None
-    rate = None if rate is None else _positive("rate", rate)
+    rate = None if rate is None else positive("rate", rate)
 
     with collector_paused():
         with progress("Reading", 1):
@@ -85,12 +83,9 @@ def simulate_log(
             )
             trace = trace if concurrency else with_arrivals(trace, rate, reading.seed)
             trace = with_reply_lengths(trace, reply_tokens)
-        replies = np.array([each.reply_length or 1 for each in trace.requests])
         groupings = [group_by(trace.requests, field) for field in reading.by or ["scope"]]
         groupings = [each for each in groupings if reading.by or len(each.values) > 1]
-        study = Study(
-            trace, Lengths(np.array(trace.lengths), replies), setup.deployments, groupings, goal
-        )
+        study = Study(trace, Lengths.of(trace), setup.deployments, groupings, goal)
         work = _SIMULATION_WORK * len(trace.requests)
 
         with Workers(study, jobs, dask, progress) as workers:
@@ -155,7 +150,7 @@ def _replica_count(count: int) -> int:
     return count
 
 
-def _positive(name: str, value: float) -> float:
+def positive(name: str, value: float) -> float:
     if not (isinstance(value, (int, float)) and math.isfinite(value) and 1e-6 <= value <= 1e9):
         raise InputError(f"--{name} must be a number from 0.000001 to 10^9, not {value!r}")
     return float(value)

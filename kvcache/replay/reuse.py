@@ -22,7 +22,7 @@ from kvcache.replay.fifo import Fifo
 Counts = NDArray[np.int64]
 
 
-class _NeverEvicts(PagedPolicy):
+class NeverEvicts(PagedPolicy):
     def offer(self, run: Run) -> None:
         pass
 
@@ -35,7 +35,7 @@ class Reuse:
 
     def __init__(self, prompts: Sequence[Prompt], layout: Layout) -> None:
         stride = layout.stride
-        index = PageTree(_NeverEvicts(sys.maxsize, stride), sys.maxsize, layout, None)
+        index = PageTree(NeverEvicts(sys.maxsize, stride), sys.maxsize, layout, None)
         links: list[int] = []
         self._stride = stride
         self._tips: list[Node | None] = []
@@ -58,10 +58,10 @@ class Reuse:
         self.stored = np.array([prompt.storable for prompt in prompts]) // stride
         self.working_set_pages = int(self.stored.sum() - self.pages.sum())
         self._reusable = np.array([prompt.reusable for prompt in prompts]) // stride
-        self._hittable = np.clip(self._reusable[self.user] - self.start, 0, self.pages)
+        self.hittable = np.clip(self._reusable[self.user] - self.start, 0, self.pages)
 
     def _by_request(self, pages_hit: Counts) -> Counts:
-        pages_hit = np.minimum(pages_hit, self._hittable)
+        pages_hit = np.minimum(pages_hit, self.hittable)
         return np.bincount(self.user, pages_hit, len(self.stored)).astype(np.int64)
 
     def ceiling_pages(self) -> Counts:
@@ -93,8 +93,8 @@ class Reuse:
     @cached_property
     def _pages_needed_at_once(self) -> int:
         changes = np.zeros(len(self.stored), np.int64)
-        np.add.at(changes, self.earlier, self._hittable)
-        np.subtract.at(changes, self.user, self._hittable)
+        np.add.at(changes, self.earlier, self.hittable)
+        np.subtract.at(changes, self.user, self.hittable)
         return int(changes.cumsum().max())
 
     def optimal_pages(self, room_pages: int) -> Counts:
@@ -105,7 +105,7 @@ class Reuse:
         if room_pages >= self._pages_needed_at_once:
             return self.ceiling_pages()
         order = np.lexsort((self.start, self.user))
-        columns = (each[order].tolist() for each in (self.user, self.earlier, self._hittable))
+        columns = (each[order].tolist() for each in (self.user, self.earlier, self.hittable))
         free_since, slots, granted = [-1], [room_pages], []
         for user, earlier, wanted in zip(*columns, strict=True):
             group = bisect_right(free_since, earlier)

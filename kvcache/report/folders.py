@@ -5,9 +5,10 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
+from kvcache.explain.results import Explanation
 from kvcache.files import staged, to_json, write_whole
 from kvcache.replay.results import ReplayResult
-from kvcache.report import html, plots, sentences
+from kvcache.report import explanation, html, plots, sentences
 from kvcache.serving.compare import compare
 from kvcache.serving.results import Simulation
 from kvcache.serving.scenario import Scenario
@@ -86,7 +87,16 @@ def _cells(values: list[float], whole: bool) -> list[float | None]:
 
 def write_replay(out: Path, result: ReplayResult) -> None:
     plot = plots.hit_rate_curves(result.curves, result.ceiling, "", compact=True)
-    page = html.fill(html.TEMPLATES / "replay.html", result=result, plot=plot)
+    _write(out, html.fill(html.TEMPLATES / "replay.html", result=result, plot=plot), result)
+
+
+def write_explanation(out: Path, result: Explanation) -> None:
+    _write(
+        out, html.fill(html.TEMPLATES / "explain.html", result=result, words=explanation), result
+    )
+
+
+def _write(out: Path, page: bytes, result: object) -> None:
     with staged(out) as folder:
         write_whole(folder / _PAGE, page)
         write_whole(folder / _SUMMARY, to_json(result).encode())

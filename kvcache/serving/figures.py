@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvcache.serving.served import Column, Served
+from kvcache.traces.trace import Trace
 
 # A queue that has not emptied since this share of the arrivals is taken never to drain.
 _DRAINED_BY_SHARE = 0.7
@@ -19,6 +20,11 @@ class Lengths:
 
     prompts: NDArray[np.int64]
     replies: NDArray[np.int64]
+
+    @staticmethod
+    def of(trace: Trace) -> "Lengths":
+        replies = [each.reply_length or 1 for each in trace.requests]
+        return Lengths(np.array(trace.lengths), np.array(replies))
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """What every format may say about a request besides its prompt: when, for whom, and its group."""
 
 import hashlib
+import re
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
@@ -26,6 +27,13 @@ def scope_name(parts: tuple[tuple[str, str], ...]) -> str:
             value = hashlib.sha256(value.encode(errors="surrogatepass")).hexdigest()[:16]
         names.append(f"{field}={value}")
     return "|".join(name.replace("\\", "\\\\").replace("|", "\\|") for name in names)
+
+
+def scope_parts(name: str) -> dict[str, str]:
+    """The fields behind a scope's name. Their values stay as the name has them."""
+    first, *others = re.findall(r"(?:^|\|)((?:\\.|[^|\\])*)", name, re.DOTALL)
+    named = (each.partition("=") for each in others)
+    return {"scope": first} | {field: value for field, equals, value in named if equals}
 
 
 class Context:

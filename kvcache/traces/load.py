@@ -1,6 +1,7 @@
 """The trace that a command names: a workload to make, or a log to read."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from os import PathLike, fspath
 from pathlib import Path
 from typing import TypeAlias
@@ -12,6 +13,7 @@ from kvcache.traces.read import read_trace
 from kvcache.traces.trace import Trace
 
 Logs: TypeAlias = str | PathLike[str] | Sequence[str | PathLike[str]]
+_SAMPLE = "sample"  # a made-up gateway log that ships with the package
 
 
 def is_generated(name: str) -> bool:
@@ -30,6 +32,9 @@ def load_trace(logs: Logs, reading: Reading, default_count: int = 2000) -> Trace
                 "and --by takes only scope or session"
             )
         return named_trace(names[0], reading.seed, reading.requests or default_count)
+    if names == [_SAMPLE] and not Path(_SAMPLE).exists():
+        sample = Path(__file__).with_name("sample.jsonl")
+        return replace(read_trace([str(sample)], reading), name="the sample log")
     for name in names:
         if name != "-" and not Path(name).exists():
             raise InputError(

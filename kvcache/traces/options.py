@@ -24,3 +24,4 @@ class Reading:
     requests: int | None = None  # the first so many; for a workload, how many to make
     seed: int = 7  # for a workload
     by: Sequence[str] = ()  # the fields to group results by
+    keep_text: bool = False  # on each request; the commands that need it set this themselves

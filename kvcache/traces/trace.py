@@ -2,9 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from kvcache.tokens import Tokens
+
+if TYPE_CHECKING:
+    from kvcache.traces.text.logged import LoggedText
 
 
 @dataclass(slots=True)
@@ -21,6 +24,7 @@ class Request:
     logged_cached_tokens: int | None = None  # what the real server said it reused
     logged_length: int | None = None  # of the prompt, by the real server's tokenizer
     groups: Mapping[str, str] | None = None  # the values of the fields to group results by
+    text: "LoggedText | None" = None  # only with `Reading.keep_text`
 
     def __post_init__(self) -> None:
         self.length = self.length or len(self.tokens)

@@ -9,11 +9,12 @@ from kvcache.tokens import Tokens
 from kvcache.traces.context import Context
 from kvcache.traces.envelope import Envelope
 from kvcache.traces.options import Reading, Records
-from kvcache.traces.record import BadRecordError, NoPromptError, Record
+from kvcache.traces.record import BadRecordError, Json, NoPromptError, Record
 from kvcache.traces.roles import GivenFields
 from kvcache.traces.source import OnBadRecord
 from kvcache.traces.text.bodies import TOKEN_FIELDS, Bodies, ChatBody, refuse_non_generation
 from kvcache.traces.text.chat import Chat, Message
+from kvcache.traces.text.logged import PLAIN_ROLE, LoggedText
 from kvcache.traces.text.replies import Reply, reply_in, token_ids
 from kvcache.traces.text.tokenizer import ChatTokenizer, RefusedTextError
 from kvcache.traces.text.transcripts import Evidence, Turns, turns_of
@@ -50,6 +51,8 @@ class PromptReader:
         self._records: Records | None = reading.records
         self._waiting: list[_Entry] = []
         self._count = 0
+        self._texts: dict[str, str] = {}
+        self._tools: dict[str, list[Json]] = {}
 
     @property
     def format(self) -> str:
@@ -139,12 +142,14 @@ class PromptReader:
         base, body, turns = entry.base, entry.body, entry.turns
         if not (body and turns):
             for prompt in entry.prompts:
+                reply = entry.reply if len(entry.prompts) == 1 else None
                 if isinstance(prompt, str):
                     special = entry.record.fields.get("add_special_tokens") is not False
-                    prompt = self.tokenizer.prompt(prompt, special)
-                yield self._request(
-                    base, prompt, None, entry.reply if len(entry.prompts) == 1 else None
-                )
+                    plain = Chat([Message(role=PLAIN_ROLE, content=prompt)])
+                    text = LoggedText(plain, None, self.tokenizer, None, special)
+                    yield self._request(self._with(base, text), text.tokens_of(plain), None, reply)
+                else:
+                    yield self._request(base, prompt, None, reply)
             return
         messages, ends = body.chat.messages, turns.prompt_ends
         reading = self._reading.records or (None if body.was_sent else self._records)
@@ -166,7 +171,22 @@ class PromptReader:
                 if end == ends[-1]
                 else replace(base, reply_length=None, logged_cached_tokens=None, logged_length=None)
             )
-            yield self._request(own, self.tokenizer.chat(chat, self._date_s(base)), chat, logged)
+            text = LoggedText(
+                chat, logged.message if logged else None, self.tokenizer, self._date_s(base)
+            )
+            yield self._request(
+                self._with(own, text), self.tokenizer.chat(chat, text.date_s), chat, logged
+            )
+
+    def _with(self, base: Request, text: LoggedText) -> Request:
+        if not self._reading.keep_text:
+            return base
+        # Most of a log is repeats, so equal texts and tools are kept once.
+        chat = text.chat
+        for message in chat.messages:
+            message["content"] = self._texts.setdefault(message["content"], message["content"])
+        tools = self._tools.setdefault(repr(chat.tools), chat.tools)
+        return replace(base, text=replace(text, chat=replace(chat, tools=tools)))
 
     def _date_s(self, request: Request) -> float | None:
         return request.arrival_s if self._context.clock.dated else None

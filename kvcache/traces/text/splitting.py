@@ -22,8 +22,13 @@ _REMEMBERED_CHARACTERS = 32 * 1024**2
 _LONG_PIECE_CHARACTERS = 1000
 _MOST_SPECIAL_TOKENS = 300
 _CHECKED_TEXTS = 8
-# The first space of a line that has a letter on each side.
-_WORD_CUT = re.compile(r"\n[^\n]{0,80}?[a-z](?= [a-z])")
+# A long piece is cut at a space with a letter on each side: the first of each line, then that of
+# each sentence, and then any between two rarely met letters.
+_WORD_CUTS = (
+    re.compile(r"\n[^\n]{0,80}?[a-z](?= [a-z])"),
+    re.compile(r"\. [^.]{0,80}?[a-z](?= [a-z])"),
+    re.compile(r"[dlry](?= [bcdfp])"),
+)
 
 
 class PieceEncoder:
@@ -61,7 +66,7 @@ class PieceEncoder:
         if self._known_characters > _REMEMBERED_CHARACTERS:
             self._known, self._known_characters = {}, 0
         if self._safe and text:
-            tokens = self._joined(_cut(text, self._special, re.Match.start), cut_long=True)
+            tokens = self._joined(_cut(text, self._special, re.Match.start), depth=0)
             if not self._checks_left:
                 return tokens
             # A tokenizer of a kind that we have not seen must not change a figure.
@@ -71,16 +76,16 @@ class PieceEncoder:
                 return tokens
         return np.array(self._whole(text), np.uint32)
 
-    def _joined(self, pieces: list[str], cut_long: bool) -> TextTokens:
+    def _joined(self, pieces: list[str], depth: int) -> TextTokens:
         known = self._known
         try:
             return np.concatenate([known[piece] for piece in pieces])
         except KeyError:
             new = [piece for piece in dict.fromkeys(pieces) if piece not in known]
         self._known_characters += sum(map(len, new))
-        for piece in new if cut_long and self._cuts_words else ():
+        for piece in new if depth < len(_WORD_CUTS) and self._cuts_words else ():
             if len(piece) > _LONG_PIECE_CHARACTERS:
-                known[piece] = self._joined(_cut(piece, _WORD_CUT, re.Match.end), cut_long=False)
+                known[piece] = self._joined(_cut(piece, _WORD_CUTS[depth], re.Match.end), depth + 1)
         new = [piece for piece in new if piece not in known]
         encoded = self._backend.encode_batch_fast(new, add_special_tokens=False)
         for piece, encoding in zip(new, encoded, strict=True):

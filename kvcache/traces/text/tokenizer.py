@@ -20,6 +20,7 @@ from kvcache.traces.text.splitting import PieceEncoder, TextTokens
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _HELLO = Message(role="user", content="Hello")
 _PROBE = "probe_text"
+UNSEEN = "\U0010fffe\U0010ffff"  # two non-characters: they hide a tag from a template, and then go
 
 
 class RefusedTextError(InputError):
@@ -127,7 +128,7 @@ class ChatTokenizer:
             )
         except Exception as error:  # a template can raise anything
             raise RefusedTextError(f"the chat template refuses this: {first_line(error)}") from None
-        return text
+        return text.replace(UNSEEN, "")
 
     def _shows(self, chat: Chat) -> bool:
         with suppress(RefusedTextError):

@@ -1,0 +1,1 @@
+"""Why a log's requests miss, and what mending each cause would gain."""
