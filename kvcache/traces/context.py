@@ -1,7 +1,6 @@
 """What every format may say about a request besides its prompt: when, for whom, and its group."""
 
 import hashlib
-import re
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
@@ -26,14 +25,13 @@ def scope_name(parts: tuple[tuple[str, str], ...]) -> str:
         if field in _SECRET_FIELDS:  # scopes are printed and archived
             value = hashlib.sha256(value.encode(errors="surrogatepass")).hexdigest()[:16]
         names.append(f"{field}={value}")
-    return "|".join(name.replace("\\", "\\\\").replace("|", "\\|") for name in names)
+    return "|".join(name.replace("|", "||") for name in names)
 
 
 def scope_parts(name: str) -> dict[str, str]:
     """The fields behind a scope's name. Their values stay as the name has them."""
-    first, *others = re.findall(r"(?:^|\|)((?:\\.|[^|\\])*)", name, re.DOTALL)
-    named = (each.partition("=") for each in others)
-    return {"scope": first} | {field: value for field, equals, value in named if equals}
+    first, *others = name.replace("||", "\0").split("|")
+    return {"scope": first} | dict(each.partition("=")[::2] for each in others)
 
 
 class Context:

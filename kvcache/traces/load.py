@@ -38,6 +38,7 @@ def load_trace(logs: Logs, reading: Reading, default_count: int = 2000) -> Trace
     for name in names:
         if name != "-" and not Path(name).exists():
             raise InputError(
-                f"{name} is no file or folder, nor, on its own, one of {', '.join(TRACE_NAMES)}"
+                f"{name} is no file or folder, nor, on its own, one of "
+                f"{', '.join([*TRACE_NAMES, _SAMPLE])}"
             )
     return read_trace(names, reading)
