@@ -12,23 +12,26 @@ setup(
     install_requires=[
         "numpy>=2.2",
         # Only the command line uses these. `import kvcache` needs NumPy alone.
+        "aiohttp>=3.10",
         "huggingface_hub>=0.30",
         "jinja2>=3.1",
         "matplotlib>=3.9",
         "msgspec>=0.19",
         "pyarrow>=20",
         "rich>=13",
+        "scipy>=1.13",
         "threadpoolctl>=3.5",
         "transformers>=5.17,<6",  # for tokenizers and chat templates, which need no torch
     ],
     entry_points={"console_scripts": ["kvcache = kvcache.cli.main:main"]},
     extras_require={
-        "bench": ["asv==0.6.6", "asv_runner==0.3.2", "scipy", "virtualenv"],
+        "bench": ["asv==0.6.6", "asv_runner==0.3.2", "virtualenv"],
         "dask": ["distributed>=2025.1"],
         "pretrained": ["torch>=2.11"],
         "test": [
             "distributed",
             "scipy-stubs",
+            "gguf",
             "hypothesis",
             "import-linter",
             "mypy",

@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from kvcache.commands.audit import audit_run as audit_run
+    from kvcache.commands.calibrate import calibrate_server as calibrate_server
     from kvcache.commands.explain import explain_log as explain_log
+    from kvcache.commands.live import measure_server as measure_server
     from kvcache.commands.replay import replay_log as replay_log
     from kvcache.commands.report import report_run as report_run
     from kvcache.commands.run import run_experiment as run_experiment
@@ -64,6 +66,8 @@ _HOMES = {
     "Replica": "serving.routers",
     "Router": "serving.routers",
     "explain_log": "commands.explain",
+    "measure_server": "commands.live",
+    "calibrate_server": "commands.calibrate",
     "size_model": "commands.size",
     "replay_log": "commands.replay",
 }

@@ -105,3 +105,19 @@ def add_model_flags(parser: ArgumentParser, positional: bool = False) -> None:
         metavar="D",
         help="such as fp8 or bf16 (16 bits, unless the checkpoint says 8)",
     )
+
+
+def add_server_flags(parser: ArgumentParser, timeout_s: int) -> None:
+    parser.epilog = "A key comes from KVCACHE_API_KEY, or else from OPENAI_API_KEY."
+    add = parser.add_argument
+    add("url", metavar="URL", help="such as http://127.0.0.1:8000")
+    add("--model", metavar="M", help="its name on the server (the first that the server lists)")
+    add(
+        "--timeout",
+        type=seconds,
+        dest="timeout_s",
+        default=timeout_s,
+        metavar="TIME",
+        help=f"for each whole reply ({timeout_s}s)",
+    )
+    add("--json", action="store_true", help="print JSON")

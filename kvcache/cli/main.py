@@ -17,6 +17,8 @@ _COMMANDS = {
     "size": "the KV that a model keeps for each token",
     "replay": "hit rate against budget, for a request log",
     "simulate": "predict how long a log's requests wait, with the cache and without",
+    "live": "measure a real server, with its cache and without",
+    "calibrate": "learn a real server's costs, for simulate",
     "run": "time policies against recomputation, with evidence",
     "audit": "check a run independently",
     "report": "write a run's report.html",

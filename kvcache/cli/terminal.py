@@ -37,6 +37,10 @@ def say(*lines: str) -> None:
     print(*map(printable, lines), sep="\n")
 
 
+def announce(line: str) -> None:
+    print(printable(line), file=sys.stderr, flush=True)
+
+
 @contextmanager
 def progress(description: str, steps: int) -> Iterator[Callable[[], None]]:
     """Yield a function that advances a bar, which shows on a terminal only."""

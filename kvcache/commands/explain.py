@@ -18,7 +18,7 @@ from kvcache.replay.sweep import LRU, Replay
 from kvcache.serving.figures import Lengths
 from kvcache.serving.scenario import Scenario
 from kvcache.serving.setup import Hardware, Setup, set_up
-from kvcache.serving.sweep import Study, Trial, prediction, run_trial
+from kvcache.serving.sweep import Study, predict
 from kvcache.serving.traffic import with_arrivals, with_reply_lengths
 from kvcache.shapes.kv import KvShape
 from kvcache.traces.load import Logs, load_trace
@@ -77,7 +77,7 @@ def explain_log(
         replay = Replay(trace, shape, stride)
         return Score(replay.counted(hits(replay)), replay.total_tokens)
 
-    predict = partial(_predict, setup, rate, reply_tokens, reading.seed)
+    wait = partial(_predict, setup, rate, reply_tokens, reading.seed)
     with collector_paused():
         with progress("Reading", 1):
             tokenizer = reading.tokenizer or model
@@ -88,8 +88,8 @@ def explain_log(
             replay = Replay(trace, shape, stride)
             accounts = account(replay, hits(replay))
             causes = accounts.total()
-            as_logged = Outcome(Score(causes.reused, replay.total_tokens), predict(trace))
-            judge = Judge(score, predict, next(iter(reading.by), None))
+            as_logged = Outcome(Score(causes.reused, replay.total_tokens), wait(trace))
+            judge = Judge(score, wait, next(iter(reading.by), None))
             findings, together = find(trace, accounts, judge, as_logged)
 
     notes = [*trace.notes, *(setup.accuracy.notes if setup else ())]
@@ -135,9 +135,7 @@ def _predict(
         )
     trace = with_reply_lengths(with_arrivals(trace, rate, seed), reply_tokens)
     study = Study(trace, Lengths.of(trace), setup.deployments, (), None)
-    [kv_dtype], factor = setup.deployments, setup.accuracy.factor
-    scenario = Scenario(LRU, kv_dtype=kv_dtype)
-    own, fast, slow = (run_trial(study, Trial(scenario, each)) for each in (1, 1 / factor, factor))
-    result = prediction(study, scenario, own, fast, slow, factor)
+    [kv_dtype] = setup.deployments
+    result = predict(study, Scenario(LRU, kv_dtype=kv_dtype), setup.accuracy.factor)
     ranges = result.ranges["ttft_p50_s"], result.ranges["ttft_p90_s"]
     return PredictedTtft(result.ttft_p50_s, result.ttft_p90_s, *ranges, result.saturation)

@@ -15,7 +15,7 @@ from kvcache.serving.compare import compare, with_router_gains
 from kvcache.serving.figures import Lengths
 from kvcache.serving.notes import assumptions_of, notes_on
 from kvcache.serving.results import LoadPoint, Prediction, Simulation
-from kvcache.serving.routers import DEFAULT_ROUTER, find_router
+from kvcache.serving.routers import DEFAULT_ROUTER, ROUTERS, find_router
 from kvcache.serving.scenario import Scenario
 from kvcache.serving.setup import Hardware, Setup, set_up
 from kvcache.serving.sweep import Study, Trial, find_capacity, prediction, run_trial
@@ -95,8 +95,12 @@ def simulate_log(
                 for each in scenarios
                 for slowdown in (1, 1 / factor, factor)
             ]
+            has_sessions = any(each.session for each in trace.requests)
+            trials = [_plainest(each, has_sessions) for each in trials]
             # The slowest are listed last, and should start first.
-            tried = workers.run("Simulating", run_trial, trials[::-1], work * len(trials))[::-1]
+            distinct = list(dict.fromkeys(trials))[::-1]
+            done = workers.run("Simulating", run_trial, distinct, work * len(distinct))
+            tried = list(map(dict(zip(distinct, done, strict=True)).__getitem__, trials))
             runs = zip(scenarios, tried[::3], tried[1::3], tried[2::3], strict=True)
             results = with_router_gains([prediction(study, *each, factor) for each in runs])
             if goal:
@@ -129,6 +133,16 @@ def simulate_log(
         served = [each.served for each in tried if each.served]
         write_simulation(Path(out), simulation, trace, reading.by, served)
     return simulation
+
+
+def _plainest(trial: Trial, has_sessions: bool) -> Trial:
+    """Routers that must choose alike are run once."""
+    router = trial.scenario.router
+    if trial.scenario.replicas == 1 and router in ROUTERS:
+        router = DEFAULT_ROUTER
+    elif router == "session" and not has_sessions:
+        router = "least-load"
+    return replace(trial, scenario=replace(trial.scenario, router=router))
 
 
 def _paged(name: str) -> str:

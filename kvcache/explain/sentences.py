@@ -42,20 +42,22 @@ def _cut_of(sentences: list[str]) -> Cut:
 
 
 class Sentences:
-    """A request is the sentences of its opening, then its tools, then each later message whole."""
+    """A request is the sentences of its opening, its tools, and each later message whole."""
 
     def __init__(self, chats: list[Chat], openings: list[int]) -> None:
         parts = lru_cache(maxsize=4096)(_parts)
         self.cuts: dict[str, Cut] = {}
-        self.rests: list[Cut] = []
+        self.tools: list[Cut] = []
+        self.histories: list[Cut] = []
         uses: Counter[str] = Counter()
         for chat, opening in zip(chats, openings, strict=True):
             uses.update({each["content"] for each in chat.messages[:opening]})
             later = chat.messages[opening:]
-            tools = [as_json(tool, sort_keys=True) for tool in chat.tools]
-            keys = [*map(hash, tools), *chain_of(later)]
-            lengths = [*map(len, tools), *(len(each["content"]) for each in later)]
-            self.rests.append(Cut(np.array(keys, np.int64), np.array(lengths, np.int64)))
+            self.tools.append(_cut_of([as_json(tool, sort_keys=True) for tool in chat.tools]))
+            lengths = [len(each["content"]) for each in later]
+            self.histories.append(
+                Cut(np.array(chain_of(later), np.int64), np.array(lengths, np.int64))
+            )
         for text in uses:
             found = _SENTENCE.findall(text)
             if max(map(len, found)) > _LONG_CHARACTERS:
@@ -67,7 +69,7 @@ class Sentences:
             self.cuts[text] = _cut_of(list(filter(None, found)))
         distinct = [np.unique(cut.keys) for cut in self.cuts.values()]
         weights = np.repeat(list(uses.values()), list(map(len, distinct)))
-        rest = np.concatenate([each.keys for each in self.rests])
+        rest = np.concatenate([each.keys for each in (*self.tools, *self.histories)])
         self._keys, numbers = np.unique(np.concatenate([*distinct, rest]), return_inverse=True)
         self._counts = np.bincount(numbers, np.concatenate([weights, np.ones(len(rest))]))
 

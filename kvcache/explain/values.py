@@ -71,11 +71,14 @@ def _runs(
     sentences: Sentences, number: int, chat: Chat, opening: int, earlier: Chat | None
 ) -> list[_Run]:
     cuts = [sentences.cuts[each["content"]] for each in chat.messages[:opening]]
-    rest = sentences.rests[number]
-    counts = sentences.counts(np.concatenate([each.keys for each in (*cuts, rest)]))
-    blocked = _in_the_way(counts, np.concatenate([each.lengths for each in (*cuts, rest)]))
+    # Templates put the tools before the first user message, and often after the system prompt.
+    tools, systems = sentences.tools[number], system_count(chat)
+    whole = [*cuts[:systems], tools, *cuts[systems:], sentences.histories[number]]
+    counts = sentences.counts(np.concatenate([each.keys for each in whole]))
+    blocked = _in_the_way(counts, np.concatenate([each.lengths for each in whole]))
     runs, offset = [], 0
     for index, cut in enumerate(cuts):
+        offset += len(tools.keys) * (index == systems)
         own = slice(offset, offset := offset + len(cut.keys))
         text, is_system = chat.messages[index]["content"], chat.messages[index]["role"] == "system"
         changed = _changed_since(sentences, chat, earlier or chat, index)

@@ -12,12 +12,12 @@ from kvcache.report import explanation, html, plots, sentences
 from kvcache.serving.compare import compare
 from kvcache.serving.results import Simulation
 from kvcache.serving.scenario import Scenario
-from kvcache.serving.served import Served
+from kvcache.serving.served import Column, Served
 from kvcache.traces.groups import value_of
 from kvcache.traces.trace import Trace
 from kvcache.units import spreadsheet_safe
 
-_PAGE, _SUMMARY, _REQUESTS = "report.html", "summary.json", "requests.csv"
+PAGE, SUMMARY, REQUESTS = "report.html", "summary.json", "requests.csv"
 _COLUMNS = ("arrival_s", "cached_tokens", "ttft_s", "total_s", "queue_s", "preemptions", "replica")
 
 
@@ -38,10 +38,10 @@ def write_simulation(
         plot=plots.ttft_against_load(curves, simulation.target, comparison.today),
     )
     with staged(out) as folder:
-        write_whole(folder / _PAGE, page)
-        write_whole(folder / _SUMMARY, to_json(simulation).encode())
+        write_whole(folder / PAGE, page)
+        write_whole(folder / SUMMARY, to_json(simulation).encode())
         _write_requests(
-            folder / _REQUESTS,
+            folder / REQUESTS,
             [each.scenario for each in simulation.results],
             served,
             trace,
@@ -72,8 +72,7 @@ def _write_requests(
                 for each in vars(scenario).values()
             ]
             columns = [
-                _cells(getattr(record, name).round(6).tolist(), whole=not name.endswith("_s"))
-                for name in _COLUMNS
+                cells(getattr(record, name), whole=not name.endswith("_s")) for name in _COLUMNS
             ]
             writer.writerows(
                 (*axes, *row)
@@ -81,8 +80,11 @@ def _write_requests(
             )
 
 
-def _cells(values: list[float], whole: bool) -> list[float | None]:
-    return [None if math.isnan(each) else int(each) if whole else each for each in values]
+def cells(values: Column, whole: bool) -> list[float | None]:
+    return [
+        None if math.isnan(each) else int(each) if whole else each
+        for each in values.round(6).tolist()
+    ]
 
 
 def write_replay(out: Path, result: ReplayResult) -> None:
@@ -98,5 +100,5 @@ def write_explanation(out: Path, result: Explanation) -> None:
 
 def _write(out: Path, page: bytes, result: object) -> None:
     with staged(out) as folder:
-        write_whole(folder / _PAGE, page)
-        write_whole(folder / _SUMMARY, to_json(result).encode())
+        write_whole(folder / PAGE, page)
+        write_whole(folder / SUMMARY, to_json(result).encode())

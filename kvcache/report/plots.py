@@ -167,6 +167,19 @@ def ttft_against_load(curves: Curves, target: Target | None, today: Prediction) 
 
 
 @styled()
+def ttft_by_percentile(curves: Curves) -> Figure:
+    figure = _curves(curves, str, {}, compact=True)
+    axes = figure.axes[0]
+    axes.set(
+        xscale="linear", xlim=(0, 102), xlabel="Percentile of requests", ylabel="Measured TTFT"
+    )
+    axes.yaxis.set_major_formatter(
+        FuncFormatter(lambda value, _: format_seconds(value) if value else "0")
+    )
+    return figure
+
+
+@styled()
 def break_even_curves(curves: Curves, title: str) -> Figure:
     figure = _curves(curves, "{:,.0f}".format, {"recomputation": 1})
     figure.axes[0].set(xlabel="Stored prefix, in tokens", title=title)

@@ -83,7 +83,7 @@ def _effect(before: Prediction, after: Prediction, measure: str) -> str:
         if before.saturation != "overloaded":
             return "overloads the fleet"
         served = f"{before.requests_per_s:.3g} to {after.requests_per_s:.3g}"
-        return f"leaves the fleet overloaded, and takes it from {served} requests a second"
+        return f"takes the fleet from {served} requests a second, which leaves it overloaded"
     if before.saturation == "overloaded":
         return "keeps the fleet from being overloaded"
     roughly = "roughly " * ("near" in (before.saturation, after.saturation))
@@ -136,10 +136,13 @@ def headline(simulation: Simulation) -> list[str]:
             if today.capacity.min_replicas
             else "No number of replicas meets it."
         )
-        lines.append(
-            f"Today's setup {verb} the target of {simulation.target}. The most load that meets it "
-            f"is {most_load(today)}. {replicas}"
+        load = most_load(today)
+        load = (
+            "No load is light enough"
+            if load == "none"
+            else f"The most load that meets it is {load}"
         )
+        lines.append(f"Today's setup {verb} the target of {simulation.target}. {load}. {replicas}")
     return lines
 
 
@@ -166,6 +169,7 @@ def router_lines(simulation: Simulation) -> list[str]:
         f"{found.today.hit_rate:.1%} to {each.hit_rate:.1%}."
         for each in found.changes
         if (gain := each.router_gain)
+        and "overloaded" not in (each.saturation, found.today.saturation)
     ]
 
 

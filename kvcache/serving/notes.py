@@ -64,8 +64,8 @@ def assumptions_of(setup: Setup, results: Sequence[Prediction]) -> list[str]:
             else f"beats recomputing from a prefix of {tokens:,} tokens"
         )
         assumptions.append(
-            f"Loading from the {name} at {format_rate(links[0].bytes_per_s)} {pays}, if the link "
-            "is free."
+            f"Loading from the {name} at {format_rate(links[0].bytes_per_s)} {pays}, on an idle "
+            "replica."
         )
         if min(filter(None, sizes_bytes)) < first.pool_bytes:
             assumptions.append(

@@ -111,6 +111,12 @@ def prediction(
     )
 
 
+def predict(study: Study, scenario: Scenario, factor: float) -> Prediction:
+    """One scenario with its ranges, in this process."""
+    own, fast, slow = (run_trial(study, Trial(scenario, each)) for each in (1, 1 / factor, factor))
+    return prediction(study, scenario, own, fast, slow, factor)
+
+
 def find_capacity(study: Study, scenario: Scenario) -> Capacity:
     target = study.target
     assert target

@@ -7,6 +7,7 @@ from typing import Literal
 
 Records = Literal["requests", "conversations"]
 Files = Literal["one-log", "separate"]
+ROUGH_TOKENIZER = "<rough>"  # names no model: lengths are only estimated
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from kvcache.errors import InputError
 from kvcache.tokens import Tokens
 from kvcache.traces.context import Context
 from kvcache.traces.envelope import Envelope
-from kvcache.traces.options import Reading, Records
+from kvcache.traces.options import ROUGH_TOKENIZER, Reading, Records
 from kvcache.traces.record import BadRecordError, Json, NoPromptError, Record
 from kvcache.traces.roles import GivenFields
 from kvcache.traces.source import OnBadRecord
@@ -16,6 +16,7 @@ from kvcache.traces.text.bodies import TOKEN_FIELDS, Bodies, ChatBody, refuse_no
 from kvcache.traces.text.chat import Chat, Message
 from kvcache.traces.text.logged import PLAIN_ROLE, LoggedText
 from kvcache.traces.text.replies import Reply, reply_in, token_ids
+from kvcache.traces.text.rough import RoughTokenizer
 from kvcache.traces.text.tokenizer import ChatTokenizer, RefusedTextError
 from kvcache.traces.text.transcripts import Evidence, Turns, turns_of
 from kvcache.traces.trace import Request
@@ -82,6 +83,8 @@ class PromptReader:
     def tokenizer(self) -> ChatTokenizer:
         if not self._reading.tokenizer:
             raise InputError("a log of text needs a tokenizer: name a --model or a --tokenizer")
+        if self._reading.tokenizer == ROUGH_TOKENIZER:
+            return RoughTokenizer()
         return ChatTokenizer(self._reading.tokenizer, self._reading.chat_template)
 
     def add(self, envelope: Envelope, output: list[Request]) -> int:

@@ -102,7 +102,7 @@ class ChatTokenizer:
             self.notes[note] = None
             return self._apply(_with_tools_as_text(chat), date_s)
         if calls and self._wants_arguments_as_text:
-            chat = replace(chat, messages=[_with_arguments_as_text(each) for each in chat.messages])
+            chat = replace(chat, messages=[with_arguments_as_text(each) for each in chat.messages])
         return self._apply(chat, date_s)
 
     def _apply(self, chat: Chat, date_s: float | None) -> str:
@@ -147,7 +147,7 @@ class ChatTokenizer:
         call = tool_call(_PROBE, "{}", "0" * 9)
         message = Message(role="assistant", content="", tool_calls=[call])
         return not self._shows(Chat([_HELLO, message])) and self._shows(
-            Chat([_HELLO, _with_arguments_as_text(message)])
+            Chat([_HELLO, with_arguments_as_text(message)])
         )
 
 
@@ -186,7 +186,7 @@ def _read_template(path: Path) -> str:
     return template
 
 
-def _with_arguments_as_text(message: Message) -> Message:
+def with_arguments_as_text(message: Message) -> Message:
     if "tool_calls" not in message:
         return message
     changed = message.copy()

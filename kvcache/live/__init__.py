@@ -1,0 +1,1 @@
+"""Measure a real OpenAI-compatible server, and learn its costs."""

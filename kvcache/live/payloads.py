@@ -1,0 +1,167 @@
+"""Turn a trace into the requests of one pass, so that no other pass or run can have warmed it."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import cycle
+from typing import Any
+
+import numpy as np
+
+from kvcache.errors import InputError
+from kvcache.live.client import Client, Payload
+from kvcache.live.server import Server
+from kvcache.live.stream import Answer
+from kvcache.tokens import INT64, TokenIds, chained
+from kvcache.traces.text.chat import Chat
+from kvcache.traces.text.logged import PLAIN_ROLE
+from kvcache.traces.text.tokenizer import with_arguments_as_text
+from kvcache.traces.trace import Request, Trace
+
+Body = dict[str, object]
+
+_FIRST_ORDINARY_ID = 300  # special tokens and single bytes come before it in many vocabularies
+_TAG_DIGITS = 12
+# For a server that takes no token ids. Nearly every tokenizer has each as one token.
+_WORDS = """the of and to in is that for it as with was on be by at this have from or one had not
+but what all were when we there can an your which their said if do will each about how up out them
+then she many some so these would other into has more her two like him see time could no make than
+first been its who now people my made over did down only way find use may water long little very
+after words called just where most know get through back much before go good new write our used me
+man too any day same right look think also around another came come work three word must because
+does part even place well such here take why things help put years different away again off went
+old number"""
+_TOP_LEVEL_SETTINGS = (
+    "documents",
+    "reasoning_effort",
+    "add_generation_prompt",
+    "continue_final_message",
+)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    takes_ids: bool = True
+    takes_extras: bool = True  # fields that are not OpenAI's, such as ignore_eos and cache_salt
+
+
+class Writer:
+    """Its randomness is fresh on purpose: a seed would let an earlier run warm this one."""
+
+    def __init__(self, server: Server, dialect: Dialect) -> None:
+        self.dialect, self._server = dialect, server
+        self._random = np.random.default_rng()
+        self._words = np.array(_WORDS.split())
+        self._lowest = min(_FIRST_ORDINARY_ID, server.vocab // 2) * dialect.takes_ids
+        self._choices = server.vocab - self._lowest if dialect.takes_ids else len(self._words)
+        self._first_ids = cycle(self._random.permutation(self._choices).tolist())
+
+    def payloads(
+        self, trace: Trace, defeated: bool, free_output: bool = False
+    ) -> Iterator[Payload]:
+        """Requests share a prefix as they do in the trace, or, if `defeated`, not at all."""
+        tags: dict[str, int] = {}
+        first_ids: dict[tuple[int, int], int] = {}
+        for number, request in enumerate(trace.requests):
+            if defeated or request.scope not in tags:
+                tags[request.scope] = int(
+                    self._random.integers(10 ** (_TAG_DIGITS - 1), 10**_TAG_DIGITS)
+                )
+            tag = tags[request.scope]
+            if request.text:
+                body = _tagged_text(request.text.chat, f"{tag}\n")
+            else:
+                ids = _ids(request, number, trace.block_size)
+                if (start := (tag, int(ids[0]))) not in first_ids:
+                    first_ids[start] = next(self._first_ids)
+                body = {"prompt": self._made_up(ids, tag, first_ids[start])}
+            reply_tokens = max(1, request.reply_length or 1)
+            body |= self._settings(reply_tokens, tag, free_output)
+            if defeated and self._server.kind == "llamacpp":
+                body["cache_prompt"] = False  # or else a chat template's first tokens would hit
+            path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+            yield Payload(path, json.dumps(body, separators=(",", ":")).encode(), reply_tokens)
+
+    def _made_up(self, ids: TokenIds, tag: int, first_id: int) -> list[int] | str:
+        """A token follows from the tag and the ids up to it, so prompts part where they did."""
+        hashes = chained(np.concatenate([[tag], ids]))[1:]
+        choices = (hashes >> np.uint64(24)).astype(INT64) % self._choices
+        choices[0] = first_id
+        if not self.dialect.takes_ids:
+            return " ".join(self._words[choices])
+        made_up: list[int] = (choices + self._lowest).tolist()
+        return made_up
+
+    def _settings(self, reply_tokens: int, tag: int, free_output: bool) -> Body:
+        settings: Body = {
+            **({"model": self._server.model} if self._server.model else {}),
+            "max_tokens": reply_tokens,
+            "temperature": 0,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        if self.dialect.takes_extras:
+            settings |= {"ignore_eos": True, "cache_salt": str(tag)}
+        if self._server.kind == "llamacpp" and not free_output:
+            # It fails on output that is no UTF-8, and holds back half a character.
+            settings["logit_bias"] = [["a", 1000]]
+        return settings
+
+
+def _ids(request: Request, number: int, block_size: int | None) -> TokenIds:
+    ids = np.asarray(request.tokens, INT64).repeat(block_size or 1)[: request.length]
+    # Tokens past the listed blocks are this request's own.
+    return np.concatenate([ids, np.full(request.length - len(ids), number - 2**63, INT64)])
+
+
+def _tagged_text(chat: Chat, tag: str) -> Body:
+    """Some templates start with the tools, so the first of those gets the tag too."""
+    first, *others = map(with_arguments_as_text, chat.messages)
+    if first["role"] == PLAIN_ROLE:
+        return {"prompt": tag + first["content"]}
+    body: Body = {"messages": [{**first, "content": tag + first["content"]}, *others]}
+    if chat.tools:
+        tool: Any = chat.tools[0]
+        if isinstance(function := tool.get("function"), dict):
+            tool = {
+                **tool,
+                "function": {**function, "description": f"{tag}{function.get('description', '')}"},
+            }
+        body["tools"] = [tool, *chat.tools[1:]]
+    settings = dict(chat.settings)
+    body |= {name: settings.pop(name) for name in _TOP_LEVEL_SETTINGS if name in settings}
+    if body.get("continue_final_message"):
+        body["add_generation_prompt"] = False
+    return body | ({"chat_template_kwargs": settings} if settings else {})
+
+
+async def find_writer(client: Client, server: Server, trace: Trace) -> Writer:
+    """Try the shortest request, with less and less that a server might refuse. It warms up, too."""
+    request = min(trace.requests, key=lambda each: each.length)
+    trial = replace(trace, requests=[replace(request, reply_length=1)])
+    refusals: list[Answer] = []
+    for takes_ids in (True,) if request.text else (True, False):
+        for takes_extras in (True, False):
+            writer = Writer(server, Dialect(takes_ids, takes_extras))
+            answer = await client.send(next(writer.payloads(trial, defeated=True)))
+            # A server that is busy or fails now and then is still one to measure.
+            if (
+                answer.status
+                and answer.status not in (400, 401, 403, 404, 405, 422)
+                and answer.status // 100 != 3
+            ):
+                return writer
+            refusals.append(answer)
+            if answer.status not in (400, 422):
+                raise _refused(client, answer)
+    raise _refused(client, refusals[0])
+
+
+def _refused(client: Client, answer: Answer) -> InputError:
+    if answer.status is None:
+        return InputError(f"can't reach a server at {client.root}: {answer.detail}")
+    advice = ". Put its key in KVCACHE_API_KEY" if answer.status in (401, 403) else ""
+    return InputError(
+        f"{client.root} refused a trial request with status {answer.status}: "
+        f"{answer.detail}{advice}"
+    )
