@@ -97,7 +97,7 @@ def calibration_error() -> float:
     """The larger of the two sides' errors in median TTFT, on traffic that the fit did not see."""
     with stub_process(costs=STUB_COSTS) as url:
         kvcache.calibrate_server(url, profile := Path("stub-profile.json"))
-        reading = kvcache.Reading(requests=80)
+        reading = kvcache.Reading(requests=240)
         run = kvcache.measure_server(
             url, "chat", speed=2, rounds=1, profile=profile, reading=reading
         )

@@ -14,11 +14,13 @@ from kvcache.live.client import Client
 from kvcache.live.fitting import Fitter, errors_on, page_tokens_of
 from kvcache.live.loop import run_to_end
 from kvcache.live.payloads import find_writer
-from kvcache.live.probes import LONGEST_TOKENS, MOST_REQUESTS, Probe, Prober
+from kvcache.live.probes import LONGEST_TOKENS, MOST_REQUESTS, Probe, Prober, drift_between
 from kvcache.live.results import Calibration
 from kvcache.live.server import Server, describe
 from kvcache.parallel import Progress, collector_paused, no_progress
 from kvcache.traces.trace import Request, Trace
+
+_MOST_SERIES_S, _NOTABLE_DRIFT = 40, 0.1
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class _Probed:
     server: Server
     to_fit: list[Probe]
     held_out: list[Probe]
+    drift: float  # between two series of the same probes, as a share
 
 
 def calibrate_server(
@@ -51,7 +54,7 @@ def calibrate_server(
     client = Client(url, positive("timeout", timeout_s))
     announce(
         f"Sending fewer than {MOST_REQUESTS} requests to {client.root}, with fewer than "
-        f"{20 * LONGEST_TOKENS:,} tokens in all."
+        f"{36 * LONGEST_TOKENS:,} tokens in all."
     )
     with collector_paused(), progress("Probing", 1):
         probed = run_to_end(_probe(client, model, given))
@@ -60,6 +63,11 @@ def calibrate_server(
     policy = "none" if set(counts) == {0} else "paged-lru"
     if policy == "none":
         notes.append("The server reused nothing, so its prefix cache seems to be off.")
+    if probed.drift > _NOTABLE_DRIFT:
+        notes.append(
+            f"The same probes took times that differ by {probed.drift:.0%}, so the server's speed "
+            "is not steady. Something else may be using it."
+        )
     if not server.page_tokens:
         server = replace(server, page_tokens=page_tokens_of(probed.to_fit))
     if not server.kv_tokens:
@@ -105,5 +113,10 @@ async def _probe(client: Client, model: str | None, given: dict[str, int]) -> _P
         writer = await find_writer(client, server, Trace("probe", [Request("probe", [0] * 16)]))
         prober = Prober(client, writer, server)
         longest = await prober.longest_tokens()
-        to_fit = await prober.to_fit(longest)
-        return _Probed(server, to_fit, await prober.to_score(longest))
+        started_s = perf_counter()
+        first = await prober.to_fit(longest)
+        has_time = perf_counter() - started_s < _MOST_SERIES_S
+        held_out = await prober.to_score(longest)
+        # A server's speed can drift, so the series is sent on both sides of the held-out probes.
+        second = await prober.to_fit(longest) if has_time else []
+        return _Probed(server, [*first, *second], held_out, drift_between(first, second))

@@ -77,6 +77,8 @@ class Writer:
                 body = {"prompt": self._made_up(ids, tag, first_ids[start])}
             reply_tokens = max(1, request.reply_length or 1)
             body |= self._settings(reply_tokens, tag, free_output)
+            if "tools" in body and self._server.kind == "vllm":
+                body["tool_choice"] = "none"  # it needs no tool parser, and the prompt is the same
             if defeated and self._server.kind == "llamacpp":
                 body["cache_prompt"] = False  # or else a chat template's first tokens would hit
             path = "/v1/chat/completions" if "messages" in body else "/v1/completions"

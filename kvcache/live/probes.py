@@ -28,6 +28,16 @@ class Probe:
     answers: list[Answer]
 
 
+def drift_between(first: list[Probe], second: list[Probe]) -> float:
+    """How far apart the times of one probe are, in the mean over a series that was sent twice."""
+
+    def total_s(probe: Probe) -> float:
+        return sum(each.end_s - each.sent_s for each in probe.answers)
+
+    ratios = [total_s(one) / total_s(other) for one, other in zip(first, second, strict=False)]
+    return float(np.expm1(np.abs(np.log(ratios or [1])).mean()))
+
+
 class Prober:
     def __init__(self, client: Client, writer: Writer, server: Server) -> None:
         self._client, self._writer, self._server = client, writer, server

@@ -11,10 +11,10 @@ from kvcache.shapes.weights import quantisation_of, weights_of
 # the number of them in a replica.
 HELD_OUT_FACTORS = {
     ("h100", 1): 1.19,
-    ("rtx4090", 1): 1.12,
-    ("rtxpro6000", 1): 1.17,
-    ("rtxpro6000", 2): 1.29,
-    ("t4", 1): 2.3,
+    ("rtx4090", 1): 1.11,
+    ("rtxpro6000", 1): 1.16,
+    ("rtxpro6000", 2): 1.28,
+    ("t4", 1): 2.2,
 }
 FITTED_PROFILE_FACTOR = 1.05  # of a profile fitted to two runs, on twelve others
 
