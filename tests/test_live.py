@@ -207,7 +207,7 @@ def test_made_up_tokens_share_what_the_log_shares(prompts, block_size):
 
 def test_a_slow_reply_does_not_delay_the_next_arrival_and_passes_alternate(stub, tmp_path):
     rows = [{"tokens": [1] * 20, "arrival_s": at / 100, "output_length": 2} for at in range(6)]
-    server = stub(later_token_s=0.5)
+    server = stub(first_token_s=0.4)
     measure_server(server.url, write_lines(tmp_path / "log", rows), rounds=2, max_reply_tokens=2)
     assert server.most_open_streams == 6
     firsts = [body["prompt"][0] for body in server.bodies[1:25]]
