@@ -7,8 +7,7 @@ from os import PathLike
 from pathlib import Path
 from time import perf_counter
 
-from kvcache.commands.simulate import positive
-from kvcache.errors import InputError, whole_number
+from kvcache.errors import InputError, positive, whole_number
 from kvcache.files import write_whole
 from kvcache.live.client import Client
 from kvcache.live.fitting import Fitter, errors_on, page_tokens_of

@@ -6,8 +6,7 @@ from os import PathLike
 from pathlib import Path
 
 from kvcache.commands.replay import shape_of
-from kvcache.commands.simulate import positive
-from kvcache.errors import InputError, whole_number
+from kvcache.errors import InputError, positive, whole_number
 from kvcache.explain.accounting import account, by_group, reuse_gaps
 from kvcache.explain.findings import Judge, Outcome, Score, find
 from kvcache.explain.results import Explanation, PredictedTtft
@@ -82,8 +81,6 @@ def explain_log(
         with progress("Reading", 1):
             tokenizer = reading.tokenizer or model
             trace = load_trace(logs, replace(reading, tokenizer=tokenizer, keep_text=True))
-            if stride is not None and trace.block_size:
-                raise InputError("--stride is for tokens or text: here a page is one block")
         with progress("Explaining", 1):
             replay = Replay(trace, shape, stride)
             accounts = account(replay, hits(replay))
@@ -92,7 +89,8 @@ def explain_log(
             judge = Judge(score, wait, next(iter(reading.by), None))
             findings, together = find(trace, accounts, judge, as_logged)
 
-    notes = [*trace.notes, *(setup.accuracy.notes if setup else ())]
+    own_notes = trace.notes_without_text if no_text else trace.notes
+    notes = [*own_notes, *(setup.accuracy.notes if setup else ())]
     if 0 < (count := sum(each.text is not None for each in trace.requests)) < len(trace.requests):
         notes.append("Some requests have only tokens, so causes in the text were not looked for.")
     result = Explanation(
@@ -112,8 +110,7 @@ def explain_log(
         deployment=setup.description if setup else None,
         predicted=as_logged.predicted,
         predicted_if_all_fixed=together.predicted,
-        # The message about a damaged record may quote it.
-        notes=[each for each in notes if not (no_text and "damaged" in each)],
+        notes=notes,
     )
     if out:
         from kvcache.report.folders import write_explanation  # matplotlib is slow to import

@@ -7,8 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from kvcache.commands.simulate import positive
-from kvcache.errors import InputError, whole_number
+from kvcache.errors import InputError, positive, whole_number
 from kvcache.files import require_new
 from kvcache.live import summary
 from kvcache.live.client import Client
@@ -23,7 +22,7 @@ from kvcache.serving.scenario import Scenario
 from kvcache.serving.served import Served
 from kvcache.serving.setup import Hardware, Setup, set_up
 from kvcache.serving.sweep import Study, predict
-from kvcache.serving.traffic import with_arrivals, with_reply_lengths
+from kvcache.serving.traffic import require_one_load, with_arrivals, with_reply_lengths
 from kvcache.traces.load import Logs, load_trace
 from kvcache.traces.options import ROUGH_TOKENIZER, Reading
 from kvcache.traces.trace import Trace
@@ -58,10 +57,7 @@ def measure_server(
     reading = reading or Reading()
     if out:
         require_new(Path(out))
-    if concurrency and (speed or rate):
-        raise InputError(
-            "--concurrency sets the load by itself, so it takes neither --speed nor --rate"
-        )
+    require_one_load(concurrency, speed, rate)
     whole_number("rounds", rounds, 1)
     client = Client(url, positive("timeout", timeout_s))
     server = run_to_end(_described(client, model))
@@ -205,8 +201,7 @@ def _against(
 
 
 def _notes(trace: Trace, measured: Measured, counted: bool, has_hit_rate: bool) -> list[str]:
-    # The message about a damaged record may quote it.
-    notes = [each for each in trace.notes if "damaged" not in each]
+    notes = trace.notes_without_text
     if trace.requests[0].text:
         notes.append(
             "Each prompt starts with a tag of 12 digits, which is new for each pass with the "

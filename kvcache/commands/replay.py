@@ -66,8 +66,6 @@ def replay_log(
     with collector_paused():
         with progress("Reading", 1):
             trace = load_trace(logs, replace(reading, tokenizer=reading.tokenizer or model))
-            if stride is not None and trace.block_size:
-                raise InputError("--stride is for tokens or text: here a page is one block")
             stride = None if stride is None else whole_number("stride", stride, 1)
             replay = Replay(trace, shape, stride, warmup, cache_replies=not prompts_only)
             ceiling_tokens = replay.counted(replay.ceiling)

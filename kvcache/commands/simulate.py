@@ -7,7 +7,7 @@ from itertools import product
 from os import PathLike
 from pathlib import Path
 
-from kvcache.errors import InputError, whole_number
+from kvcache.errors import InputError, positive, whole_number
 from kvcache.files import require_new
 from kvcache.parallel import Progress, Workers, collector_paused, no_progress
 from kvcache.policies.registry import canonical_name, find_policy
@@ -20,7 +20,12 @@ from kvcache.serving.scenario import Scenario
 from kvcache.serving.setup import Hardware, Setup, set_up
 from kvcache.serving.sweep import Study, Trial, find_capacity, prediction, run_trial
 from kvcache.serving.target import MOST_REPLICAS, parse_target
-from kvcache.serving.traffic import offered_rate, with_arrivals, with_reply_lengths
+from kvcache.serving.traffic import (
+    offered_rate,
+    require_one_load,
+    with_arrivals,
+    with_reply_lengths,
+)
 from kvcache.traces.groups import group_by
 from kvcache.traces.load import Logs, load_trace
 from kvcache.traces.options import Reading
@@ -56,10 +61,7 @@ def simulate_log(
     reading = reading or Reading()
     if out:
         require_new(Path(out))
-    if concurrency and (speed or rate):
-        raise InputError(
-            "--concurrency sets the load by itself, so it takes neither --speed nor --rate"
-        )
+    require_one_load(concurrency, speed, rate)
     setup = set_up(hardware, kv_dtype or ["auto"])
     for name in (hardware.host_policy, hardware.disk_policy):
         _paged(name)
@@ -162,12 +164,6 @@ def _replica_count(count: int) -> int:
     if whole_number("replicas", count, 1) > MOST_REPLICAS:
         raise InputError(f"{count:,} replicas are past the limit of {MOST_REPLICAS:,}")
     return count
-
-
-def positive(name: str, value: float) -> float:
-    if not (isinstance(value, (int, float)) and math.isfinite(value) and 1e-6 <= value <= 1e9):
-        raise InputError(f"--{name} must be a number from 0.000001 to 10^9, not {value!r}")
-    return float(value)
 
 
 def _tier_bytes(given: str | int, hardware: Hardware, setup: Setup) -> int:

@@ -13,7 +13,7 @@ from kvcache.live.client import Client, Payload
 from kvcache.live.server import Server
 from kvcache.live.stream import Answer
 from kvcache.tokens import INT64, TokenIds, chained
-from kvcache.traces.text.chat import Chat
+from kvcache.traces.text.chat import TEMPLATE_FIELDS, Chat
 from kvcache.traces.text.logged import PLAIN_ROLE
 from kvcache.traces.text.tokenizer import with_arguments_as_text
 from kvcache.traces.trace import Request, Trace
@@ -31,12 +31,6 @@ after words called just where most know get through back much before go good new
 man too any day same right look think also around another came come work three word must because
 does part even place well such here take why things help put years different away again off went
 old number"""
-_TOP_LEVEL_SETTINGS = (
-    "documents",
-    "reasoning_effort",
-    "add_generation_prompt",
-    "continue_final_message",
-)
 
 
 @dataclass(frozen=True)
@@ -131,7 +125,7 @@ def _tagged_text(chat: Chat, tag: str) -> Body:
             }
         body["tools"] = [tool, *chat.tools[1:]]
     settings = dict(chat.settings)
-    body |= {name: settings.pop(name) for name in _TOP_LEVEL_SETTINGS if name in settings}
+    body |= {name: settings.pop(name) for name in TEMPLATE_FIELDS if name in settings}
     if body.get("continue_final_message"):
         body["add_generation_prompt"] = False
     return body | ({"chat_template_kwargs": settings} if settings else {})

@@ -28,6 +28,8 @@ class Replay:
         cache_replies: bool = True,
     ) -> None:
         """`warmup` is the share of requests left uncounted."""
+        if stride is not None and trace.block_size:
+            raise InputError("--stride is for tokens or text: here a page is one block")
         if not 0 <= warmup < 1:
             raise InputError(f"warmup must be at least 0 and below 1, not {warmup}")
         self.trace, self.shape = trace, shape

@@ -10,6 +10,13 @@ from kvcache.traces.trace import Trace
 _MOST_LACKING_SHARE = 0.1  # of reply lengths, as failed requests leave
 
 
+def require_one_load(concurrency: object, speed: object, rate: object) -> None:
+    if concurrency and (speed or rate):
+        raise InputError(
+            "--concurrency sets the load by itself, so it takes neither --speed nor --rate"
+        )
+
+
 def with_reply_lengths(trace: Trace, reply_tokens: int | None) -> Trace:
     known = [each.reply_length for each in trace.requests if each.reply_length is not None]
     if not (lacking := len(trace.requests) - len(known)):

@@ -47,5 +47,10 @@ class Trace:
     conversations: Mapping[str, str] = field(default_factory=dict)  # of subagents' sessions
 
     @property
+    def notes_without_text(self) -> list[str]:
+        """The message about a damaged record may quote it."""
+        return [each for each in self.notes if "damaged" not in each]
+
+    @property
     def lengths(self) -> list[int]:
         return [request.length for request in self.requests]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from kvcache.traces.envelope import Envelope
 from kvcache.traces.record import Json, NoPromptError, looks_like_json
-from kvcache.traces.text.chat import Chat, Message
+from kvcache.traces.text.chat import TEMPLATE_FIELDS, Chat, Message
 from kvcache.traces.text.messages import MessageReader, tools_in
 from kvcache.traces.text.replies import Reply
 
@@ -13,12 +13,6 @@ TOKEN_FIELDS = ("tokens", "prompt_token_ids", "input_ids")
 _CHAT_FIELDS = ("messages", "conversations", "conversation")
 _RESPONSES_FIELDS = ("instructions", "max_output_tokens", "previous_response_id", "tools", "store")
 _SAMPLING_FIELDS = ("max_tokens", "max_completion_tokens", "temperature", "top_p", "stream")
-_TEMPLATE_FIELDS = (
-    "documents",
-    "reasoning_effort",
-    "add_generation_prompt",
-    "continue_final_message",
-)
 # These would change what `apply_chat_template` returns, and not what the template renders.
 _NOT_FOR_TEMPLATES = re.compile(r"tokenize|conversation|messages|tools|chat_template|return_\w+")
 _NO_GENERATION = re.compile(r"embedding|moderation|count_tokens|rerank|/images/|/audio/|tokenize")
@@ -145,7 +139,7 @@ def _is_anthropic(envelope: Envelope) -> bool:
 
 def _template_settings(envelope: Envelope) -> dict[str, Json]:
     settings = {
-        name: value for name in _TEMPLATE_FIELDS if (value := envelope.get(name)) is not None
+        name: value for name in TEMPLATE_FIELDS if (value := envelope.get(name)) is not None
     }
     if isinstance(reasoning := envelope.get("reasoning"), dict) and reasoning.get("effort"):
         settings["reasoning_effort"] = reasoning["effort"]

@@ -9,6 +9,14 @@ from typing import NotRequired, TypedDict
 
 from kvcache.traces.record import Json
 
+# The settings that are fields of a request. The others come in its chat_template_kwargs.
+TEMPLATE_FIELDS = (
+    "documents",
+    "reasoning_effort",
+    "add_generation_prompt",
+    "continue_final_message",
+)
+
 
 class Arguments(dict[str, Json]):
     """A tool call's arguments, parsed as engines parse them. A few templates want the text."""
