@@ -4,7 +4,6 @@ import contextlib
 import io
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 from asv.config import Config
@@ -30,10 +29,6 @@ def register_machine() -> str:
 def pinned_environment(config: Config) -> Environment:
     """The environment with a NumPy pin: its figures stay comparable as NumPy moves on."""
     return next(each for each in get_environments(config, None) if each.requirements["numpy"])
-
-
-def run_asv(*arguments: str) -> int:
-    return subprocess.run([sys.executable, "-m", "asv", *arguments], cwd=ROOT).returncode
 
 
 def git(*arguments: str) -> str:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import astuple
 from statistics import fmean
 
-from asvtools.fit import best_slowdown, fit_constants, fit_profile
 from benchmarks import llm_d
+from benchmarks.fitting import best_slowdown, fit_constants, fit_profile, fit_without
 from benchmarks.measurements import (
     SETS,
     Measured,
@@ -44,7 +44,7 @@ def _datasheet(sets: dict[str, list[Measured]]) -> None:
     every_run = [run for runs in sets.values() for run in runs]
     say("Fitted to all the runs:", str(fit_constants(every_run)), "")
     gpus = dict.fromkeys(run.gpu for run in every_run)
-    held_out = {gpu: fit_constants([run for run in every_run if run.gpu != gpu]) for gpu in gpus}
+    held_out = {gpu: fit_without(gpu, every_run) for gpu in gpus}
     slowdowns = {name: best_slowdown(runs, held_out[runs[0].gpu]) for name, runs in sets.items()}
     factors = {name: max(each, 1 / each) for name, each in slowdowns.items()}
     rows, shipped, unseen = [], [], []

@@ -7,6 +7,7 @@ layout of version 0.1, in which a request was a pair and a block trace had one e
 import importlib
 import runpy
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,6 +16,8 @@ from typing import Any
 import numpy as np
 
 import kvcache
+
+ROOT = Path(__file__).resolve().parent.parent
 
 
 def has_module(name: str) -> bool:
@@ -34,11 +37,14 @@ def request_maker() -> Callable[[str, Any], Any]:
     return maker
 
 
+def is_generated(name: str) -> bool:
+    return name in module("traces.named").TRACE_NAMES
+
+
 def named_trace(name: str, seed: int = 7, **size: int) -> Any:
-    named = module("traces.named")
-    if name not in named.TRACE_NAMES:
+    if not is_generated(name):
         raise NotImplementedError(f"this commit has no trace {name!r}")
-    return named.named_trace(name, seed, **size)
+    return module("traces.named").named_trace(name, seed, **size)
 
 
 def endless_chat() -> Iterator[Any]:
@@ -46,8 +52,18 @@ def endless_chat() -> Iterator[Any]:
     return requests
 
 
-def read_trace(path: str) -> Any:
-    return module("traces.read").read_trace([path])
+def read_trace(path: str, **reading: object) -> Any:
+    """`reading` has the fields of `kvcache.Reading`."""
+    read = module("traces.read").read_trace
+    if has_module("traces.options"):
+        return read([path], kvcache.Reading(**reading))  # type: ignore[arg-type]
+    if reading.keys() - {"requests"}:
+        raise NotImplementedError("this commit has no settings for reading a log")
+    return module("traces.shorten").first_requests(read([path]), reading.get("requests"))
+
+
+def as_prompts(trace: Any, max_tokens: int | None, tokens_per_block: int) -> Any:
+    return module("traces.shorten").as_prompts(trace, max_tokens, tokens_per_block)
 
 
 def blocks_as_tokens(trace: Any) -> Iterator[Any]:
@@ -84,19 +100,39 @@ def serve(store: Any, model: Any, requests: Any) -> Iterator[tuple[Any, int]]:
 
 
 @cache
-def turns() -> Any:
-    """The timing loop. A commit that lacks it is timed with the checkout's."""
-    if has_module("measure.turns"):
-        return module("measure.turns")
-    if (own := Path(__file__).parent.parent / "kvcache/measure/turns.py").exists():
+def _from_checkout(path: str) -> Any:
+    """Every commit is timed by the same code. The gate's copy of the suite has no checkout."""
+    if (own := ROOT / f"kvcache/{path}.py").exists():
         return SimpleNamespace(**runpy.run_path(str(own)))
-    return module("measure.interleave")
+    return module(path.replace("/", "."))
+
+
+def turns() -> Any:
+    return _from_checkout("measure/turns")
+
+
+def pair_in_turns(
+    measured: Callable[[], float], baseline: Callable[[], float], duration_s: float = 0.03
+) -> Any:
+    """The typical time of each, and their ratio."""
+    stats = _from_checkout("stats")
+    times_ns = turns().in_turns({"measured": measured, "baseline": baseline}, 5, duration_s)
+    return stats.typical_pair(list(map(stats.Pair, times_ns["measured"], times_ns["baseline"])))
 
 
 def ratio_in_turns(
     measured: Callable[[], float], baseline: Callable[[], float], duration_s: float = 0.03
 ) -> float:
-    return float(turns().time_ratio(measured, baseline, duration_s))
+    return float(pair_in_turns(measured, baseline, duration_s).ratio)
+
+
+def load_early(*names: str) -> None:
+    """What is loaded before asv forks is not loaded again by each of thousands of processes."""
+    importlib.import_module("numpy.random")
+    for name in filter(has_module, names):
+        module(name)
+    with suppress(NotImplementedError):
+        turns(), _from_checkout("stats")
 
 
 def prefix_probe(model: Any, policy: str, prefix_tokens: int, stride: int) -> Any:

@@ -10,12 +10,10 @@ import numpy as np
 
 import kvcache
 
-from . import adapter
+from . import adapter, logs
 from .support import (
     PAGED_POLICIES,
-    TRACE_FILES,
     measures,
-    read_listed,
     skip_unless_known,
     titled,
 )
@@ -79,14 +77,14 @@ class ManyLeaves(_FullStore):
 
 
 class BlocksAsTokens:
-    params = (["paged-lru", "adaptive"], TRACE_FILES, [2**19, 2**21, 2**23, 2**25])
+    params = (["paged-lru", "adaptive"], logs.TRACE_FILES, [2**19, 2**21, 2**23, 2**25])
     param_names = ("policy", "trace", "capacity_tokens")
     version = "1"
     timeout = 300
 
     def setup(self, policy: str, trace: str, capacity_tokens: int) -> None:
         skip_unless_known(policy)
-        self.trace = read_listed(trace)
+        self.trace = logs.read(trace)
         adapter.blocks_as_tokens(self.trace)  # skips any other kind of trace
 
     @measures("Trace files as tokens: Bookkeeping for one request", "µs")

@@ -5,7 +5,7 @@ from typing import Any
 from kvcache import Decoder
 
 from . import adapter
-from .support import measures, skip_unless_known
+from .support import Times, measures, skip_unless_known, times_in_turns
 
 WIDTHS = [16, 32, 64, 128, 256, 512]
 PREFIXES = [8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096]
@@ -25,10 +25,24 @@ class BreakEven:
     def setup(self, policy: str, width: int, prefix: int) -> None:
         self.probe = _probe(policy, width, prefix)
 
+    def _times(self, params: tuple[object, ...]) -> Times:
+        return times_in_turns((type(self), params), self.probe.hit_ns, self.probe.none_ns, 0.1)
+
     @measures("A hit against recomputation", "ratio")
-    def track_hit_vs_none(self, *_: object) -> float:
+    def track_hit_vs_none(self, *params: object) -> float:
         """Below 1, the hit wins."""
-        return adapter.ratio_in_turns(self.probe.hit_ns, self.probe.none_ns, 0.1)
+        times = self._times(params)
+        return times.time_ms / times.none_ms
+
+    @measures("A hit's time in that ratio", "ms")
+    def track_paired_time(self, *params: object) -> float:
+        """From the same turns as the hit against recomputation."""
+        return self._times(params).time_ms
+
+    @measures("Recomputation's time in a hit's ratio", "ms")
+    def track_paired_none_time(self, *params: object) -> float:
+        """From the same turns as the hit against recomputation."""
+        return self._times(params).none_ms
 
     @measures("A miss against recomputation", "ratio")
     def track_miss_vs_none(self, *_: object) -> float:

@@ -1,17 +1,21 @@
 """The reference experiment: twelve requests from an empty store."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache
 
 from kvcache import Decoder
 
-from . import adapter
-from .support import PAGED_POLICIES, measures, skip_unless_known, titled
+from . import adapter, logs
+from .support import PAGED_POLICIES, Times, measures, skip_unless_known, times_in_turns, titled
+
+adapter.load_early("traces.named", "measure.experiment")
 
 
 @titled("Grid")
 class Grid:
     params: tuple[list[str], list[str], list[int], list[int]] = (
-        ["none", "all", "longest", *PAGED_POLICIES],
+        ["none", "all", "longest"],
         ["hot-prefix", "alternating-branches", "three-scopes"],
         [8192, 12288, 16384],
         [7, 11, 23],
@@ -19,18 +23,31 @@ class Grid:
     param_names = ("policy", "trace", "budget", "seed")
     dim, layers, vocab, stride = 16, 2, 32, 4
     tolerance = 1e-12
+    # For a trace that is a file. They mean what the flags of `kvcache run` mean.
+    reading: Mapping[str, object] = {"requests": 150}
+    max_tokens, tokens_per_block = 1024, 4
 
     version = "1"
     # Many processes with one sample each see the machine's noise; many samples in one don't.
-    rounds, repeat, warmup_time = 10, 1, 0.005
+    rounds, repeat, warmup_time, sample_time = 10, 1, 0.003, 0.004
 
     def setup(self, policy: str, trace: str, budget: int, seed: int) -> None:
         skip_unless_known(policy)
-        model = Decoder(seed, self.dim, self.layers, self.vocab)
-        requests = adapter.named_trace(trace, seed).requests
+        if logs.is_file(trace):
+            log = logs.read(trace, **self.reading)
+            prompts = adapter.as_prompts(log, self.max_tokens, self.tokens_per_block)
+            requests = logs.renumbered(prompts.requests)
+            vocab = max(self.vocab, *(int(each.tokens.max()) + 1 for each in requests))
+        else:
+            requests, vocab = adapter.named_trace(trace, seed).requests, self.vocab
+        model = Decoder(seed, self.dim, self.layers, vocab)
         self.experiment = adapter.experiment(model, requests, policy, budget, self.stride)
         self.max_error = self.experiment.checked_error(self.tolerance)
         self.totals = cache(self.experiment.totals)
+
+    def _times(self, params: tuple[object, ...]) -> Times:
+        none = replace(self.experiment, policy="none")
+        return times_in_turns((type(self), params), self.experiment.elapsed_ns, none.elapsed_ns)
 
     @measures("Time for the trace")
     def time_trace(self, *_: object) -> None:
@@ -38,9 +55,20 @@ class Grid:
         self.experiment.elapsed_ns()
 
     @measures("Time against recomputation", "ratio")
-    def track_time_vs_none(self, *_: object) -> float:
+    def track_time_vs_none(self, *params: object) -> float:
         """This policy and `none`, timed in turn in one process. Below 1, the cache wins."""
-        return float(self.experiment.ratio_to_none())
+        times = self._times(params)
+        return times.time_ms / times.none_ms
+
+    @measures("The policy's time in that ratio", "ms")
+    def track_paired_time(self, *params: object) -> float:
+        """For the trace, from the same turns as the time against recomputation."""
+        return self._times(params).time_ms
+
+    @measures("Recomputation's time in that ratio", "ms")
+    def track_paired_none_time(self, *params: object) -> float:
+        """For the trace, from the same turns as the time against recomputation."""
+        return self._times(params).none_ms
 
     @measures("Rows projected", "rows")
     def track_projected_rows(self, *_: object) -> int:
@@ -76,3 +104,10 @@ class Grid:
     def track_max_error(self, *_: object) -> float:
         """Against full recomputation. Above the tolerance, every benchmark here fails."""
         return float(self.max_error)
+
+
+@titled("Paged policies")
+class Paged(Grid):
+    """The same grid, for the policies that the reference experiment did not have."""
+
+    params = (PAGED_POLICIES, *Grid.params[1:])

@@ -2,12 +2,10 @@
 
 from typing import Any
 
-from . import adapter
+from . import adapter, logs
 from .support import (
     PAGED_POLICIES,
-    TRACE_FILES,
     measures,
-    read_listed,
     skip_unless_known,
     titled,
 )
@@ -48,20 +46,20 @@ class Generated(_Counted):
     param_names = ("policy", "trace", "budget_mib")
 
     def setup(self, policy: str, trace: str, budget_mib: int) -> None:
-        self.count(policy, adapter.named_trace(trace, count=2000), budget_mib * 2**20)
+        self.count(policy, logs.trace(trace, 2000), budget_mib * 2**20)
 
 
 @titled("Trace files")
 class Files(_Counted):
     params = (
         _POLICIES,
-        TRACE_FILES,
+        logs.TRACE_FILES,
         [16, 64, 128, 256, 1024],
     )
     param_names = ("policy", "trace", "budget_gib")
 
     def setup(self, policy: str, trace: str, budget_gib: int) -> None:
-        self.count(policy, read_listed(trace), budget_gib * 2**30)
+        self.count(policy, logs.read(trace), budget_gib * 2**30)
 
 
 @titled("Replies and checkpoints")
@@ -88,7 +86,7 @@ class AsEnginesCache(_Counted):
                 "recurrent": {"bytes_per_token": 2**15, "state_bytes": 2**22},
             }[layers]
         )
-        requests = adapter.named_trace(trace, count=2000)
+        requests = logs.trace(trace, 2000)
         replay = adapter.module("replay.sweep").Replay(requests, shape, warmup=0.5)
         self.hit_tokens = replay.counted(replay.serve(policy, budget_mib * 2**20))
         self.total_tokens = replay.total_tokens

@@ -6,14 +6,13 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import kvcache
 
 from . import adapter
-from .support import measures, titled
+from .support import measures, need, titled
 
 # A mid-sized GPU, for the stub to serve by.
 STUB_COSTS = {
@@ -41,15 +40,6 @@ def stub_process(**behaviour: object) -> Iterator[str]:
         yield process.stdout.readline().strip()
 
 
-def _install_client() -> None:
-    """The environments hold NumPy alone, and adding to them would orphan the stored results."""
-    if missing := [name for name in ("aiohttp", "scipy") if not find_spec(name)]:
-        folder = Path("packages").resolve()  # asv removes the current folder afterwards
-        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--target", str(folder)]
-        subprocess.run([*pip, *missing], check=True)
-        sys.path.append(str(folder))
-
-
 def _figures(run: Any) -> dict[str, dict[str, float]]:
     assert run.verdict, run.no_verdict_because
     return {side.policy: vars(side) for side in run.results}
@@ -67,7 +57,7 @@ class Server:
     def setup_cache(self) -> dict[str, dict[str, float]]:
         if not (url := os.environ.get("KVCACHE_SERVER")) or not adapter.has_module("live.stream"):
             return {}
-        _install_client()
+        need("aiohttp", "scipy")
         reading = kvcache.Reading(requests=40)
         return _figures(
             kvcache.measure_server(url, "agent", concurrency=1, max_reply_tokens=2, reading=reading)
@@ -113,8 +103,7 @@ class AgainstAStub:
 
     def setup(self) -> None:
         adapter.module("live.stream")
-        if not find_spec("aiohttp"):
-            raise NotImplementedError("this needs the client's packages: run it with --python=same")
+        need("aiohttp", "scipy")
 
     @measures("What the client adds to a known TTFT", "ms")
     def track_client_time(self) -> float:

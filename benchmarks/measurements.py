@@ -62,7 +62,7 @@ def measured_runs(name: str) -> list[Measured]:
     if not os.environ.get("KVCACHE_MEASURED"):
         raise NotImplementedError("KVCACHE_MEASURED is not set")
     # asv runs each benchmark in a scratch folder, so a relative path starts at the checkout.
-    folder = Path(__file__).resolve().parent.parent / os.environ["KVCACHE_MEASURED"]
+    folder = adapter.ROOT / os.environ["KVCACHE_MEASURED"]
     return list(_h100(folder / "h100")) if name == "h100" else [_one_run(folder, name)]
 
 

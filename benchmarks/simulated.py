@@ -1,12 +1,13 @@
 """Predicted waits under load, for one replica and for a fleet, and what predicting them costs."""
 
 from functools import cache
+from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
-from . import adapter
+from . import adapter, logs
 from .support import PAGED_POLICIES, measures, skip_unless_known, titled
 
 _REQUESTS = 1000
@@ -17,7 +18,7 @@ _PROFILE = {"floor_s": 0.01, "token_s": 5e-4, "context_s": 1e-6, "pair_s": 2e-8}
 
 @cache
 def _trace(name: str, count: int = _REQUESTS) -> Any:
-    return adapter.named_trace(name, count=count)
+    return logs.trace(name, count)
 
 
 def serve(trace: Any, kv_tokens: int, **axes: object) -> Any:
@@ -37,18 +38,18 @@ class _Predicted:
 
     @measures("Predicted median TTFT", "ms")
     def track_predicted_ttft_p50(self, *_: object) -> float:
-        """From `kvcache simulate`'s engine, with a fixed profile. It is predicted, not measured."""
-        return round(1000 * float(np.median(self.served.ttft_s)), 3)
+        """From `kvcache simulate`'s engine. It is predicted, not measured."""
+        return round(1000 * float(np.nanmedian(self.served.ttft_s)), 3)
 
     @measures("Predicted p90 TTFT", "ms")
     def track_predicted_ttft_p90(self, *_: object) -> float:
         """Nine in ten requests are predicted to wait no longer."""
-        return round(1000 * float(np.percentile(self.served.ttft_s, 90)), 3)
+        return round(1000 * float(np.nanpercentile(self.served.ttft_s, 90)), 3)
 
     @measures("Token hit rate (more is better)", "share")
     def track_hit_rate(self, *_: object) -> float:
         """With running requests and replies in the same pool."""
-        return float(self.served.cached_tokens.sum() / self.total_tokens)
+        return float(np.nansum(self.served.cached_tokens) / self.total_tokens)
 
 
 @titled("Under load")
@@ -77,6 +78,50 @@ class Fleet(_Predicted):
     def setup(self, router: str, trace: str, host_cache_gib: int) -> None:
         axes = {"replicas": 4, "router": router, "host_cache_bytes": host_cache_gib * 2**30}
         self.predict(_trace(trace), 2048, policy="paged-lru", speed=4, **axes)
+
+
+@cache
+def _on_four_h100s(trace: str, policy: str, router: str) -> Any:
+    """Four replicas of Qwen3-8B, with costs from the data sheet, at the log's own times."""
+    setups, scenarios = adapter.module("serving.setup"), adapter.module("serving.scenario")
+    log = _trace(trace)
+    if log.interleaving == "assumed" or log.requests[0].arrival_s is None:
+        raise NotImplementedError("the log has no clock, so its load is unknown")
+    log = adapter.module("serving.traffic").with_reply_lengths(log, None)
+    hardware = setups.Hardware(str(Path(__file__).parent / "shapes/qwen3-8b.json"), "h100")
+    deployment = setups.set_up(hardware, ["auto"]).deployments["auto"]
+    return scenarios.serve(log, deployment, scenarios.Scenario(policy, 4, router)).served
+
+
+@titled("Trace files on four H100s")
+class Files(_Predicted):
+    params = (["none", "paged-lru", "adaptive"], logs.TRACE_FILES, ["round-robin", "kv-aware"])
+    param_names = ("policy", "trace", "router")
+    timeout = 600
+
+    def setup(self, policy: str, trace: str, router: str) -> None:
+        self.served = _on_four_h100s(trace, policy, router)
+        self.total_tokens = sum(_trace(trace).lengths)
+
+
+class FilesByPrefix:
+    params = (["none", "paged-lru"], logs.TRACE_FILES, [0, 2048, 8192, 32768])
+    param_names = ("policy", "trace", "cached_from")
+    version = "1"
+    timeout = 600
+
+    def setup(self, policy: str, trace: str, cached_from: int) -> None:
+        cached_tokens = _on_four_h100s(trace, "paged-lru", "kv-aware").cached_tokens
+        cached_to = min((each for each in self.params[2] if each > cached_from), default=np.inf)
+        chosen = (cached_from <= cached_tokens) & (cached_tokens < cached_to)
+        if chosen.sum() < 50:
+            raise NotImplementedError("too few requests have a cached prefix of this length")
+        self.ttft_s = _on_four_h100s(trace, policy, "kv-aware").ttft_s[chosen]
+
+    @measures("Trace files on four H100s: Predicted median TTFT, by cached prefix", "ms")
+    def track_predicted_first_token(self, *_: object) -> float:
+        """For the requests of which `paged-lru` has so many tokens, under `kv-aware` routing."""
+        return round(1000 * float(np.nanmedian(self.ttft_s)), 3)
 
 
 class Speed:

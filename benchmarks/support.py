@@ -1,18 +1,23 @@
 """Guards, skips and labels that the benchmark modules share."""
 
+import json
 import os
 import re
+import subprocess
+import sys
 from collections.abc import Callable
+from hashlib import sha256
+from importlib.util import find_spec
 from pathlib import Path
 from types import FunctionType
-from typing import Any, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 import kvcache
 
+from . import adapter
 from .adapter import module as module  # for studies of your own
-from .adapter import read_trace
 
 Method = TypeVar("Method", bound=Callable[..., object])
 Study = TypeVar("Study", bound=type)
@@ -43,24 +48,48 @@ def skip_unless_known(policy: str) -> None:
         raise NotImplementedError(f"this commit has no policy {policy!r}")
 
 
-def _listed_traces() -> dict[str, str]:
-    """KVCACHE_TRACES, by file name: a whole path would tie the results to one machine."""
-    paths = list(filter(None, os.environ.get("KVCACHE_TRACES", "").split(os.pathsep)))
-    names = [Path(path).name for path in paths]
-    if len(set(names)) < len(names):
-        raise ValueError(f"KVCACHE_TRACES lists two paths with the same last part: {paths}")
-    # asv runs each benchmark in a scratch folder, so a relative path starts at the checkout.
-    root = Path(__file__).resolve().parent.parent
-    return {name: str(root / path) for name, path in zip(names, paths, strict=True)}
+def need(*packages: str) -> None:
+    """The environments hold NumPy alone, since adding to them would orphan the stored results.
+
+    So a study that needs more installs it into a folder of its own. Outside asv, it skips.
+    """
+    if os.environ.get("ASV_ENV_TYPE") == "virtualenv":
+        # Last on the path, so that the environment's own NumPy wins.
+        folder = Path(os.environ["ASV_ENV_DIR"], "extras", "-".join(packages))
+        if not folder.exists():
+            partial = folder.with_suffix(".partial")
+            pip = [sys.executable, "-m", "pip", "install", "--quiet", "--upgrade", "--target"]
+            subprocess.run([*pip, partial, *packages, f"numpy=={np.__version__}"], check=True)
+            partial.rename(folder)
+        sys.path.append(str(folder))
+    elif missing := [name for name in packages if not find_spec(name)]:
+        raise NotImplementedError(f"this needs {' and '.join(missing)}")
 
 
-TRACE_FILES = list(_listed_traces()) or ["(KVCACHE_TRACES is not set)"]
+class Times(NamedTuple):
+    time_ms: float
+    none_ms: float
 
 
-def read_listed(name: str) -> Any:
-    if name not in _listed_traces():
-        raise NotImplementedError(name)
-    return read_trace(_listed_traces()[name])
+def times_in_turns(
+    case: object, measured: Callable[[], float], none: Callable[[], float], duration_s: float = 0.03
+) -> Times:
+    """Measured once for each `case` in a run, so that a ratio and its two times agree.
+
+    asv gives each tracked value its own process, so the first leaves the times in a file.
+    """
+
+    def measure() -> Times:
+        pair = adapter.pair_in_turns(measured, none, duration_s)
+        return Times(pair.time_ns / 1e6, pair.baseline_ns / 1e6)
+
+    if not (folder := os.environ.get("KVCACHE_SCRATCH")):
+        return measure()
+    key = repr((case, os.environ.get("ASV_COMMIT"), os.environ.get("ASV_ENV_NAME")))
+    path = Path(folder, sha256(key.encode()).hexdigest())
+    if not path.exists():
+        path.write_text(json.dumps(measure()))
+    return Times(*json.loads(path.read_bytes()))
 
 
 def measures(title: str, unit: str | None = None) -> Callable[[Method], Method]:

@@ -1,13 +1,30 @@
-"""Faster, slower, or no clear difference: a 95% interval for a ratio of paired times."""
+"""Faster, slower, or no clear difference: a 95% interval for a ratio of paired times.
+
+The benchmarks also use this file on commits that lack it, so it imports nothing of kvcache.
+"""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean, variance
+from statistics import fmean, geometric_mean, variance
 
 # The 97.5th percentile of Student's t, for 1 to 10 degrees of freedom.
 _T_975 = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)
 _TRIMMED_SHARE = 0.2
+# Memory layout alone moves a time by about this share, however many rounds agree on it.
+LEAST_DIFFERENCE = 0.02
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Two times that were taken in turn."""
+
+    time_ns: float
+    baseline_ns: float
+
+    @property
+    def ratio(self) -> float:
+        return self.time_ns / self.baseline_ns
 
 
 @dataclass(frozen=True)
@@ -18,7 +35,11 @@ class Verdict:
 
     @property
     def word(self) -> str:
-        return "faster" if self.high < 1 else "slower" if self.low > 1 else "no clear difference"
+        if self.high < 1 and self.ratio <= 1 - LEAST_DIFFERENCE:
+            return "faster"
+        if self.low > 1 and self.ratio >= 1 + LEAST_DIFFERENCE:
+            return "slower"
+        return "no clear difference"
 
     @property
     def interval(self) -> str:
@@ -43,6 +64,16 @@ def judge(ratios: Sequence[float]) -> Verdict:
     spread = variance(winsorised) * (len(logs) - 1) / (len(kept) * (len(kept) - 1))
     margin = _t_975(len(kept) - 1) * math.sqrt(spread)
     return Verdict(math.exp(centre), math.exp(centre - margin), math.exp(centre + margin))
+
+
+def typical_pair(pairs: Sequence[Pair]) -> Pair:
+    """The geometric means of the pairs that `judge` keeps, so that their ratio is its ratio."""
+    trimmed = int(len(pairs) * _TRIMMED_SHARE)
+    kept = sorted(pairs, key=lambda pair: pair.ratio)[trimmed : len(pairs) - trimmed]
+    return Pair(
+        geometric_mean(pair.time_ns for pair in kept),
+        geometric_mean(pair.baseline_ns for pair in kept),
+    )
 
 
 def _t_975(freedom: int) -> float:

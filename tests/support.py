@@ -1,5 +1,7 @@
+import base64
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,8 +12,10 @@ import pytest
 from hypothesis import strategies as st
 
 ROOT = Path(__file__).resolve().parent.parent
+RELEASED = "8e10774"
 TOKEN_BYTES = 528
 AMPLE_BYTES = 1 << 30
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals, limits or a shell")
 
 
 def shared(path):
@@ -41,26 +45,44 @@ scopes = st.sampled_from(["a", "b"])
 traces = st.lists(st.tuples(scopes, prompts), min_size=8, max_size=40)
 
 
+def need_history():
+    if not (ROOT / ".git").exists() or (ROOT / ".git/shallow").exists():
+        pytest.skip("needs the git history")
+
+
 class Checkout:
     """A new git repository with the working tree's files, and a home folder of its own."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, with_history=False):
         self.root = folder / "checkout"
+        if with_history:
+            need_history()
+            subprocess.run(
+                ["git", "clone", "--quiet", "--no-checkout", ROOT, self.root], check=True
+            )
+            shutil.copytree(ROOT / "results/epyc-2core", self.root / "results/epyc-2core")
         for name in ("kvcache", "benchmarks", "asvtools"):
             shutil.copytree(ROOT / name, self.root / name)
-        for name in ("asv.conf.json", "setup.py", "pyproject.toml", ".gitignore"):
-            shutil.copy(ROOT / name, self.root)
+        (self.root / "results").mkdir(exist_ok=True)
+        for name in (
+            *("asv.conf.json", "setup.py", "pyproject.toml", ".gitignore"),
+            "results/benchmarks.json",
+        ):
+            shutil.copy(ROOT / name, self.root / name)
         (folder / "home").mkdir()
         # asv keeps its machine file in the home folder, and wants this Python by its name.
         path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-        self.env = os.environ | {"HOME": str(folder / "home"), "PATH": path}
-        for name in ("KVCACHE_TRACES", "KVCACHE_MEASURED"):
+        home = str(folder / "home")
+        self.env = os.environ | {"HOME": home, "USERPROFILE": home, "PATH": path}
+        for name in ("KVCACHE_TRACES", "KVCACHE_MEASURED", "KVCACHE_SERVER"):
             self.env.pop(name, None)
         self.run("git", "init", "--quiet")
         self.first = self.commit()
 
     def run(self, *command, status=0):
-        done = subprocess.run(command, cwd=self.root, env=self.env, capture_output=True, text=True)
+        done = subprocess.run(
+            command, cwd=self.root, env=self.env, capture_output=True, text=True, errors="replace"
+        )
         assert done.returncode == status, done.stdout + done.stderr
         return done.stdout + done.stderr
 
@@ -108,3 +130,21 @@ def hub_model(name, weights=True):
         if os.environ.get("CI"):
             raise
         pytest.skip(f"can't download {name}: {error}")
+
+
+def assert_readable_on_a_phone(page):
+    page.set_viewport_size({"width": 360, "height": 740})
+    page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    for source, scale in page.evaluate(
+        "[...document.images].map(i => [i.src, i.width / i.naturalWidth])"
+    ):
+        drawing = base64.b64decode(source.partition(",")[2]).decode()
+        least_points = min(map(float, re.findall(r"font(?:-size)?: (?:\d+ )?([\d.]+)px", drawing)))
+        assert least_points * 4 / 3 * scale >= 9
+    moved = """[...document.querySelectorAll('.wide')].map(table => {
+        table.scrollLeft = 999;
+        const name = table.querySelector('tbody td').getBoundingClientRect();
+        return Math.abs(name.left - table.getBoundingClientRect().left);
+    })"""
+    assert max(page.evaluate(moved)) < 1

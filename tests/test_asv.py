@@ -23,8 +23,9 @@ def checkout(tmp_path_factory):
     checkout.second = checkout.commit()
     checkout.module("asv", "machine", "--yes")
     checkout.module("asv", "run", "--quick", "-b", ONE_CASE, "-b", "numpy_version")
-    reference = rf"Grid\.({'|'.join(COUNTERS)})\('(none|all|longest)'"
+    reference = rf"Grid\.({'|'.join(COUNTERS)})"
     checkout.module("asv", "run", "--quick", "-b", reference, "-b", ONE_CASE, f"{checkout.first}^!")
+    checkout.machine = next(checkout.root.glob("results/*/machine.json")).parent.name
     return checkout
 
 
@@ -65,6 +66,9 @@ def test_an_old_commit_runs_its_own_code(checkout):
 def test_compare_and_publish(checkout):
     comparison = checkout.module("asv", "compare", checkout.first, checkout.second)
     assert re.search(r"\+ +\| 0 +\| 11 .*track_evictions", comparison)
+    assert "n/a" not in comparison.replace("| n/a ", "")  # only a ratio to 0 is left
+    assert "track_hits" not in comparison
+    assert "[" + checkout.machine + "/numpy2.2.6]" in comparison
     checkout.module("asv", "publish")
     index = json.loads((checkout.root / ".asv/html/index.json").read_text())
     assert set(index["revision_to_hash"].values()) == {checkout.first, checkout.second}

@@ -40,6 +40,21 @@ def test_what_counts_as_worse(base, head, fails):
     assert any(each.failed for each in compare_counters(rows(**base), rows(**head))) == fails
 
 
+def test_a_released_commits_paged_counters_are_compared_under_their_present_name():
+    base, head = (
+        [
+            {
+                "name": f"grid.{study}.track_hits",
+                "params": "'adaptive', 7",
+                "version": "1",
+                "value": hits,
+            }
+        ]
+        for study, hits in (("Grid", 11), ("Paged", 10))
+    )
+    assert [each.verdict for each in compare_counters(base, head) if each.failed] == ["worse"]
+
+
 class FakeCommit:
     """Answers as a worker does, with times that drift alike for every commit."""
 

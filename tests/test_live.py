@@ -27,7 +27,7 @@ from kvcache.live.server import Server
 from kvcache.live.stream import Answer
 from kvcache.serving.profile import Profile, read_profile
 from kvcache.traces.trace import Request, Trace
-from tests.support import ROOT, write_lines
+from tests.support import ROOT, posix_only, write_lines
 
 
 @pytest.fixture
@@ -263,6 +263,7 @@ def test_bad_addresses_are_named(log):
         assert "sesame" not in str(error.value)
 
 
+@posix_only
 def test_ctrl_c_keeps_what_was_measured(stub, log, tmp_path):
     server = stub(first_token_s=0.05)
     command = [

@@ -54,7 +54,7 @@ def is_gone(pid):
 
 @pytest.mark.parametrize(
     ("victim", "status", "message"),
-    [("parent", -signal.SIGKILL, ""), ("worker", 2, "was killed"), ("ctrl-c", 130, "interrupted")],
+    [("parent", -9, ""), ("worker", 2, "was killed"), ("ctrl-c", 130, "interrupted")],
 )
 def test_a_stopped_sweep_leaves_no_worker(tmp_path, victim, status, message):
     with replay(tmp_path, f"{tmp_path}/policies.py:Stuck") as process:

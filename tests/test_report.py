@@ -2,9 +2,12 @@ import base64
 import random
 from xml.etree import ElementTree
 
+import pytest
+
+from kvcache import run_experiment
 from kvcache.archive.read import open_archive
 from kvcache.report.run_rows import summarise
-from tests.support import prompt, write_lines
+from tests.support import assert_readable_on_a_phone, prompt, write_lines
 
 
 def test_the_page_shows_the_four_measures_and_loads_nothing(page, default_run):
@@ -13,9 +16,35 @@ def test_the_page_shows_the_four_measures_and_loads_nothing(page, default_run):
     page.goto((default_run / "report.html").as_uri())
     assert [url for url in loaded if not url.startswith("data:")] == [page.url]
     assert page.locator("tbody tr").count() == 27
-    thrashing = page.locator("table").nth(1).locator("tbody tr").nth(2).inner_text().split()
-    assert " ".join(thrashing[:12]) == "longest 0 8,192 8,448 does not fit 4,224 0 11 0 (0%)"
-    assert page.evaluate("[...document.images].map(i => i.naturalWidth > 0)") == [True] * 7
+    thrashing = " ".join(
+        page.locator("table").nth(1).locator("tbody tr").nth(2).inner_text().split()
+    )
+    assert thrashing.startswith("longest 8,192")
+    assert thrashing.endswith("0 8,448 does not fit 4,224 0 11 0 (0%)")
+    assert page.evaluate("[...document.images].map(i => i.naturalWidth > 0)") == [True] * 22
+
+
+def test_the_page_can_be_read_on_a_laptop_and_on_a_phone(page, default_run):
+    page.set_viewport_size({"width": 1100, "height": 800})
+    page.goto((default_run / "report.html").as_uri())
+    assert page.evaluate(
+        "[...document.querySelectorAll('.wide')].every(t => t.scrollWidth <= t.clientWidth)"
+    )
+    assert_readable_on_a_phone(page)
+
+
+def test_only_a_budget_that_costs_reuse_does_not_fit(tmp_path):
+    policies, ample = ["all", "longest", "paged-lru"], 2**20
+    budgets = [2048, 8192, 12288, ample]
+    rows = run_experiment(
+        tmp_path / "run", seeds=[7], repeats=1, policies=policies, budgets=budgets
+    ).rows
+    most = {(row.trace, row.policy): row.rows_saved for row in rows if row.budget_bytes == ample}
+    for row in rows:
+        assert row.is_short_of_memory == (row.rows_saved < most[row.trace, row.policy])
+    assert any(
+        row.working_set_bytes > row.budget_bytes and not row.is_short_of_memory for row in rows
+    )
 
 
 def test_a_users_text_stays_text(cli, page, tmp_path):
@@ -40,4 +69,6 @@ def test_the_verdict_pairs_by_seed_and_round_and_ignores_work(default_run):
         for record in trace.requests:
             record.time_ns = drift * {"none": 100, "all": 120, "longest": 100}[trace.policy]
     words = {(row.policy, row.word) for row in summarise(archive)}
+    for row in summarise(archive):
+        assert row.times.ratio == pytest.approx(1.2 if row.policy == "all" else 1)
     assert words == {("none", "baseline"), ("all", "slower"), ("longest", "no clear difference")}

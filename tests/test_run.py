@@ -1,6 +1,5 @@
 import json
 import random
-import resource
 import signal
 import subprocess
 import sys
@@ -8,12 +7,14 @@ import time
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from kvcache import POLICIES, Decoder, Reading, audit_run, run_experiment
-from kvcache.stats import judge
+from kvcache.stats import Pair, judge, typical_pair
 from kvcache.units import format_size, parse_size
 from tests.expected import GRID
-from tests.support import ROOT, kvcache_process, write_lines
+from tests.support import ROOT, kvcache_process, posix_only, write_lines
 
 SMALL = ("--seeds", 7, "--repeats", 2)
 
@@ -110,6 +111,8 @@ def test_the_folder_must_be_new(cli, tmp_path):
 
 
 def test_a_full_disk_leaves_nothing(tmp_path):
+    resource = pytest.importorskip("resource")
+
     def limit_files():
         resource.setrlimit(resource.RLIMIT_FSIZE, (400_000, 400_000))
 
@@ -118,8 +121,10 @@ def test_a_full_disk_leaves_nothing(tmp_path):
     assert b"results.json" in done.stderr
 
 
-@pytest.mark.parametrize("kill", [signal.SIGTERM, signal.SIGKILL])
-def test_an_interrupted_run_leaves_nothing_that_looks_finished(tmp_path, kill):
+@posix_only
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGKILL"])
+def test_an_interrupted_run_leaves_nothing_that_looks_finished(tmp_path, name):
+    kill = signal.Signals[name]
     command = [sys.executable, "-m", "kvcache", "run", "--repeats=999", f"--out={tmp_path}/run"]
     with subprocess.Popen(command, cwd=ROOT) as process:
         while not list(tmp_path.iterdir()) and process.poll() is None:
@@ -142,7 +147,27 @@ def noisy_ratios(rng, factor, pairs):
 def test_equal_times_rarely_get_a_verdict(pairs):
     rng = random.Random(1)
     words = [judge(noisy_ratios(rng, 1, pairs)).word for _ in range(2000)]
-    assert 0.92 < words.count("no clear difference") / len(words) < 0.98
+    assert words.count("no clear difference") / len(words) > 0.92
+    intervals = [judge(noisy_ratios(rng, 1, pairs)) for _ in range(2000)]
+    assert 0.92 < sum(each.low < 1 < each.high for each in intervals) / len(intervals) < 0.98
+
+
+@pytest.mark.parametrize(
+    ("ratio", "word"),
+    [
+        (0.97, "faster"),
+        (0.985, "no clear difference"),
+        (1.015, "no clear difference"),
+        (1.03, "slower"),
+    ],
+)
+def test_a_difference_under_two_percent_gets_no_verdict_however_steady(ratio, word):
+    assert judge([ratio] * 30).word == word
+
+
+@given(st.lists(st.builds(Pair, st.floats(1, 1e9), st.floats(1, 1e9)), min_size=1, max_size=30))
+def test_the_times_that_are_shown_give_the_ratio_that_is_judged(pairs):
+    assert typical_pair(pairs).ratio == pytest.approx(judge([pair.ratio for pair in pairs]).ratio)
 
 
 @pytest.mark.parametrize(("factor", "word"), [(1.2, "slower"), (1 / 1.2, "faster")])

@@ -2,9 +2,9 @@
 
 import pytest
 
-from asvtools.fit import fit_profile
 from asvtools.scorecard import covered
 from benchmarks import llm_d
+from benchmarks.fitting import fit_profile
 from benchmarks.measurements import SETS, datasheet_profile, mean_error, measured_runs, predicted
 from kvcache import Hardware, simulate_log, size_model
 from kvcache.serving.accuracy import HELD_OUT_FACTORS

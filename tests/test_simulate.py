@@ -245,7 +245,7 @@ def test_a_router_of_your_own_takes_settings():
 
 
 KILLER = """
-import os, pathlib, signal
+import os, pathlib
 from kvcache import PagedPolicy
 
 class Lru(PagedPolicy):
@@ -255,7 +255,7 @@ class Lru(PagedPolicy):
             pathlib.Path(__file__).with_name("armed").unlink()
         except FileNotFoundError:
             return
-        os.kill(os.getpid(), signal.SIGKILL)
+        os._exit(9)
 """
 
 

@@ -65,6 +65,7 @@ def build(commit: str, scratch: Path) -> Built:
     suite = shutil.copytree(home / "project" / config.benchmark_dir, scratch / "benchmarks")
     # Only asv's own runs are filed under a commit, so only they need its ASV_ variables.
     variables = {name: value for name, value in environment.env_vars.items() if "ASV" not in name}
+    variables["KVCACHE_CHECKOUT"] = str(project.ROOT)  # a study's trace files are found from it
     listed = filter(None, os.environ.get("KVCACHE_TRACES", "").split(os.pathsep))
     variables["KVCACHE_TRACES"] = os.pathsep.join(str(project.ROOT / path) for path in listed)
     if measured := os.environ.get("KVCACHE_MEASURED"):

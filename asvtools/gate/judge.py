@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from asvtools.gate.commits import Built
+from asvtools.hooks.migration import present_name
 from kvcache.measure.turns import time_ratio
 from kvcache.stats import judge
 
@@ -53,7 +54,11 @@ def check_counters(base: Built, head: Built) -> list[Finding]:
 
 def compare_counters(base_rows: Rows, head_rows: Rows) -> Iterator[Finding]:
     base, head = (
-        {(row["name"], row["params"]): row for row in rows} for rows in (base_rows, head_rows)
+        {
+            (present_name(row["name"], row["params"].partition(",")[0]), row["params"]): row
+            for row in rows
+        }
+        for rows in (base_rows, head_rows)
     )
 
     def gain(name: str, params: str) -> float:

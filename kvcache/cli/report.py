@@ -9,7 +9,18 @@ from kvcache.commands.report import RunReport, report_run
 from kvcache.report.summary import Summary, headline
 from kvcache.units import format_size, format_time
 
-_HEADINGS = ("budget", "policy", "error", "held", "hits", "rows saved", "time", "× none", "verdict")
+_HEADINGS = (
+    "budget",
+    "policy",
+    "error",
+    "held",
+    "hits",
+    "rows saved",
+    "time",
+    "none",
+    "ratio",
+    "verdict",
+)
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -29,7 +40,7 @@ def print_report(report: RunReport) -> int:
 def print_summaries(summaries: Sequence[Summary]) -> None:
     for trace, group in groupby(summaries, lambda each: each.trace):
         say("", trace)
-        print_table(_HEADINGS, map(_cells, group), text_columns={1, 8})
+        print_table(_HEADINGS, map(_cells, group), text_columns={1, 9})
     say("", headline(summaries))
 
 
@@ -44,7 +55,8 @@ def _cells(row: Summary) -> list[str]:
         cell(row.held_bytes, format_size),
         cell(row.hits, lambda hits: f"{round(hits, 1):g}"),
         cell(row.rows_saved_share, "{:.0%}".format),
-        cell(row.time_ns, format_time),
+        cell(row.times.time_ns if row.times else None, format_time),
+        cell(row.times.baseline_ns if row.times and row.verdict else None, format_time),
         cell(row.verdict.ratio if row.verdict else None, "{:.2f}".format),
         row.word,
     ]

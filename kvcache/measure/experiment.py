@@ -1,10 +1,9 @@
 """One model, trace, policy and budget: what an asv benchmark measures."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from kvcache.measure.check import Recomputed
 from kvcache.measure.loop import serve
-from kvcache.measure.turns import time_ratio
 from kvcache.models.model import Model
 from kvcache.policies.registry import PolicyReference
 from kvcache.store.info import Totals
@@ -27,9 +26,6 @@ class Experiment:
 
     def elapsed_ns(self) -> int:
         return sum(each.elapsed_ns for each in serve(self.new_store(), self.model, self.requests))
-
-    def ratio_to_none(self) -> float:
-        return time_ratio(self.elapsed_ns, replace(self, policy="none").elapsed_ns)
 
     def totals(self) -> Totals:
         store = self.new_store()

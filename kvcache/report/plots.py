@@ -19,6 +19,8 @@ from kvcache.units import format_seconds, format_size, printable
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#555555", "#b8a800")
+COMPACT_INCHES = 4.2  # narrow enough for a figure's text to be read on a phone
+_RATIO_LABEL = "Time against recomputation\n(below 1 is faster)"
 _MARKERS = "os^Dv<>P"
 _STYLE: Any = {
     "text.parse_math": False,  # a dollar sign in a user's name is a dollar sign
@@ -60,7 +62,7 @@ def work_against_time(summaries: Sequence[Summary]) -> Figure:
     for each in summaries:
         if each.verdict and each.rows_saved_share is not None:
             points.setdefault(each.policy, []).append((each.rows_saved_share, each.verdict))
-    figure = Figure(figsize=(8, 4))
+    figure = Figure(figsize=(COMPACT_INCHES, 3.5 + 0.1 * len(points)))
     axes = figure.subplots()
     axes.axhline(1, color="black", linewidth=1, label="recomputation")
     axes.plot([0, 1], [1, 0], ":", color="grey", label="if time fell with work")
@@ -71,35 +73,36 @@ def work_against_time(summaries: Sequence[Summary]) -> Figure:
         axes.vlines(shares, lows, highs, color=colour, linewidth=1)
         axes.plot(shares, ratios, marker, color=colour, fillstyle="none", label=label(policy))
     axes.set(xlabel="Work saved: share of projected rows", xlim=(-0.03, 1))
-    axes.set(ylabel="Time against recomputation (below 1 is faster)")
+    axes.set(ylabel=_RATIO_LABEL)
     slowest = max([1.0, *(each.verdict.ratio for each in summaries if each.verdict)])
     axes.set_ylim(0, min(axes.get_ylim()[1], 3 * slowest))
     axes.xaxis.set_major_formatter(PercentFormatter(1))
-    figure.legend(loc="outside right upper")
+    figure.legend(loc="outside lower center", ncols=2)
     return figure
 
 
 @styled()
 def phase_bars(phases_ns: Mapping[str, Mapping[str, float]]) -> Figure:
     """One stacked bar for each configuration."""
-    figure = Figure(figsize=(8, 0.9 + 0.22 * len(phases_ns)))
+    figure = Figure(figsize=(COMPACT_INCHES, 1.1 + 0.22 * len(phases_ns)))
     axes = figure.subplots()
     left_ms = [0.0] * len(phases_ns)
     for phase, colour in zip(next(iter(phases_ns.values())), COLOURS, strict=False):
         widths_ms = [each[phase] / 1e6 for each in phases_ns.values()]
         axes.barh(range(len(left_ms)), widths_ms, left=left_ms, color=colour, label=phase)
         left_ms = [left + width for left, width in zip(left_ms, widths_ms, strict=True)]
-    axes.set_yticks(range(len(left_ms)), [label(name) for name in phases_ns])
+    axes.set_yticks(range(len(left_ms)), [label(name, 26) for name in phases_ns])
     axes.set(xlabel="Milliseconds for the trace", ylim=(len(left_ms) - 0.4, -0.6))
-    figure.legend(loc="outside upper center", ncols=6)
+    figure.legend(loc="outside upper center", ncols=3)
     return figure
 
 
 def _curves(
     curves: Curves, tick: Callable[[float], str], levels: Mapping[str, float], compact: bool = False
 ) -> Figure:
-    """A compact figure is narrow enough for its text to be read on a phone."""
-    figure = Figure(figsize=(4.2, 2.7 + 0.19 * (len(curves) + len(levels))) if compact else (8, 4))
+    columns = 2 if compact and max(map(len, [*curves, *levels])) <= 18 else 1
+    lines = -(-(len(curves) + len(levels)) // columns)
+    figure = Figure(figsize=(COMPACT_INCHES, 2.7 + 0.19 * lines) if compact else (8, 4))
     axes = figure.subplots()
     for (name, points), colour, marker in zip(curves.items(), cycle(COLOURS), cycle(_MARKERS)):
         xs, ys = zip(*sorted(points), strict=True)
@@ -123,7 +126,7 @@ def _curves(
     axes.grid(alpha=0.25)
     if compact:
         axes.xaxis.set_major_locator(LogLocator(2, numticks=5))
-    figure.legend(loc="outside lower left" if compact else "outside right upper")
+    figure.legend(loc="outside lower left" if compact else "outside right upper", ncols=columns)
     return figure
 
 
@@ -180,8 +183,8 @@ def ttft_by_percentile(curves: Curves) -> Figure:
 
 
 @styled()
-def break_even_curves(curves: Curves, title: str) -> Figure:
-    figure = _curves(curves, "{:,.0f}".format, {"recomputation": 1})
+def break_even_curves(curves: Curves, title: str, compact: bool = True) -> Figure:
+    figure = _curves(curves, "{:,.0f}".format, {"recomputation": 1}, compact)
     figure.axes[0].set(xlabel="Stored prefix, in tokens", title=title)
-    figure.axes[0].set(ylabel="Time against recomputation (below 1 is faster)")
+    figure.axes[0].set(ylabel=_RATIO_LABEL)
     return figure

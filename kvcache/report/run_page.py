@@ -2,7 +2,7 @@
 
 from kvcache.archive.read import Archive
 from kvcache.report import html, plots, timeline
-from kvcache.report.run_rows import Row
+from kvcache.report.run_rows import Row, prompts_of
 from kvcache.report.summary import headline
 from kvcache.units import format_size
 
@@ -14,6 +14,7 @@ def run_page(archive: Archive, rows: list[Row]) -> bytes:
         headline=headline(rows),
         work_plot=plots.work_against_time(rows),
         sections=[_section(archive, name, rows) for name in archive.manifest.protocol.traces],
+        marks=timeline.MARKS.values(),
         shown_requests=timeline.SHOWN_REQUESTS,
     )
 
@@ -22,14 +23,13 @@ def _section(archive: Archive, name: str, rows: list[Row]) -> dict[str, object]:
     protocol, results = archive.manifest.protocol, archive.results
     rows = [row for row in rows if row.trace == name]
     shown = (protocol.seeds[0], name)
-    [prompts] = [each.requests for each in results.prompts if (each.seed, each.trace) == shown]
+    prompts = prompts_of(archive, *shown)
     first_round = {
         (trace.budget, trace.policy): trace
         for trace in results.traces
         if (trace.round, trace.seed, trace.trace) == (0, *shown)
     }
     cached = [first_round[row.budget_bytes, row.policy] for row in rows if row.policy != "none"]
-    columns = 3 if len(protocol.policies) == 4 else 2
     phases_ns = {
         f"{row.policy}, {format_size(row.budget_bytes)}": row.phases_ns
         for row in rows
@@ -41,5 +41,5 @@ def _section(archive: Archive, name: str, rows: list[Row]) -> dict[str, object]:
         "scopes": list(dict.fromkeys(request.scope for request in prompts)),
         "notes": next(each.notes for each in archive.manifest.prompts if each.trace == name),
         "phase_plot": phases_ns and plots.phase_bars(phases_ns),
-        "timelines": cached and timeline.timelines(cached, prompts, columns),
+        "timelines": [timeline.timeline(each, prompts) for each in cached],
     }

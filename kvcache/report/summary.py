@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kvcache.stats import Verdict
+from kvcache.stats import Pair, Verdict
 
 WRONG = "wrong states"
 
@@ -20,7 +20,7 @@ class Summary:
     held_bytes: float | None
     hits: float | None
     rows_saved_share: float | None
-    time_ns: float | None
+    times: Pair | None  # those that the ratio to `none` came from
     verdict: Verdict | None  # None for the baseline too
 
     @property

@@ -1,25 +1,33 @@
 """What was admitted, hit and evicted, request by request."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from kvcache.archive.format import require
 from kvcache.archive.schema import Asked, RequestRecord, TraceRecord
-from kvcache.report.plots import COLOURS, label, styled
+from kvcache.report.plots import COLOURS, COMPACT_INCHES, label, styled
 from kvcache.units import format_size
 
 SHOWN_REQUESTS = 48
 _MOST_NAMED_LANES = 8
-_MARKS = {
-    "admit": (">", COLOURS[0], "admitted"),
-    "hit": ("o", COLOURS[2], "hit"),
-    "evict": ("x", COLOURS[5], "evicted"),
-    "skip": ("s", COLOURS[6], "not stored"),
+
+
+class Mark(NamedTuple):
+    marker: str  # matplotlib's name for it
+    glyph: str  # the same, for the page's key
+    colour: str
+    meaning: str
+
+
+MARKS = {
+    "admit": Mark(">", "▶", COLOURS[0], "admitted"),
+    "hit": Mark("o", "●", COLOURS[2], "hit"),
+    "evict": Mark("x", "×", COLOURS[5], "evicted"),
+    "skip": Mark("s", "■", COLOURS[6], "not stored"),
 }
 
 
@@ -77,15 +85,15 @@ def _draw(axes: Axes, trace: TraceRecord, prompts: list[Asked]) -> None:
         linewidth=4 if len(history.lanes) <= _MOST_NAMED_LANES else 1.5,
     )
     for kind, points in history.marks.items():
-        marker, colour, _ = _MARKS[kind]
-        axes.plot(*zip(*points, strict=True), marker, color=colour, markersize=4)
+        mark = MARKS[kind]
+        axes.plot(*zip(*points, strict=True), mark.marker, color=mark.colour, markersize=4)
     names = [
         f"{label(scope, 12)}, {start}–{len(tokens)}: …{' '.join(map(str, tokens[-2:]))}"
         for scope, start, *tokens in history.lanes
     ]
     margin = 0.6 + len(names) / 30
     names = names if len(names) <= _MOST_NAMED_LANES else []
-    axes.set_yticks(range(len(names)), names, fontsize=7)
+    axes.set_yticks(range(len(names)), names, fontsize=8.5)
     axes.set(
         xlim=(-0.6, len(records) - 0.4), ylim=(max(len(history.lanes) - 1, 0) + margin, -margin)
     )
@@ -95,16 +103,13 @@ def _draw(axes: Axes, trace: TraceRecord, prompts: list[Asked]) -> None:
 
 
 @styled()
-def timelines(traces: list[TraceRecord], prompts: list[Asked], columns: int) -> Figure:
-    """One panel for each trace of the same prompts."""
-    rows = -(-len(traces) // columns)
-    figure = Figure(figsize=(11, 0.7 + 1.7 * rows))
-    for index, trace in enumerate(traces, 1):
-        _draw(figure.add_subplot(rows, columns, index), trace, prompts)
-    handles = [
-        Line2D([], [], marker=marker, color=colour, linestyle="", label=name)
-        for marker, colour, name in _MARKS.values()
-    ]
-    figure.legend(handles=handles, loc="outside upper center", ncols=len(handles))
-    figure.supxlabel("Request", fontsize=9)
+def timeline(trace: TraceRecord, prompts: list[Asked]) -> Figure:
+    # A layout by hand, since a report has dozens of these and the automatic one is slow.
+    figure = Figure(figsize=(COMPACT_INCHES, 2.1))
+    figure.set_layout_engine("none")
+    axes = figure.add_axes((0.02, 0.2, 0.96, 0.67))
+    _draw(axes, trace, prompts)
+    if axes.get_yticklabels():
+        axes.set_position((0.37, 0.2, 0.61, 0.67))
+    axes.set_xlabel("Request", labelpad=1)
     return figure

@@ -1,24 +1,35 @@
 """Fit the simulator's costs to measurements of real servers."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.optimize import least_squares, minimize_scalar
 
-from benchmarks.measurements import Measured, datasheet_profile, predicted
-from kvcache.serving.datasheet import Constants
-from kvcache.serving.profile import Profile
+from . import adapter
+from .measurements import Measured, datasheet_profile, predicted
+
+if TYPE_CHECKING:
+    from kvcache.serving.datasheet import Constants
+    from kvcache.serving.profile import Profile
 
 Floats = NDArray[np.float64]
 
-# How far each constant may be from its prior, as the logarithm of a ratio.
-_DOUBT = Constants(0.1, 0.3, 0.7, 0.3, 0.15, 0.2, 0.4, 0.4, 1, 1, 1, 1, 1)
+# How far each field of `Constants` may be from its prior, as the logarithm of a ratio.
+_DOUBT = (0.1, 0.3, 0.7, 0.3, 0.15, 0.2, 0.4, 0.4, 1, 1, 1, 1, 1)
 _PROFILE_FIELDS = ("floor_s", "token_s", "context_s", "pair_s", "request_s", "shared_context_share")
 _WEIGHTS = np.array([1, 0.7, 0.5])  # of TTFT's median, its p95, and the time for an output token
 _NOISE = 0.04  # of a step's time, between two runs of one server
+
+
+def _constants(*values: float) -> Constants:
+    """With no values, the priors."""
+    constants: Constants = adapter.module("serving.datasheet").Constants(*values)
+    return constants
 
 
 def _log_errors(run: Measured, profile: Profile, slowdown: float = 1) -> Floats:
@@ -32,6 +43,8 @@ def _fit(
     runs: Sequence[Measured], profile_for: Callable[[Measured, Floats], Profile], doubts: Floats
 ) -> Floats:
     """The factors by which to multiply the parameters' priors."""
+    from scipy.optimize import least_squares
+
     ones = np.ones(len(doubts))
     # Near saturation a small error in a step is a large one in TTFT, and must not swamp the rest.
     gains = [
@@ -66,20 +79,24 @@ def _fit(
 
 def fit_constants(runs: Sequence[Measured]) -> Constants:
     def constants(factors: Floats) -> Constants:
-        return Constants(*(float(f"{each:.4g}") for each in factors * astuple(Constants())))
+        return _constants(*(float(f"{each:.4g}") for each in factors * astuple(_constants())))
 
     return constants(
         _fit(
             runs,
             lambda run, factors: datasheet_profile(run, constants(factors)),
-            np.array(astuple(_DOUBT)),
+            np.array(_DOUBT),
         )
     )
 
 
+def fit_without(gpu: str, runs: Sequence[Measured]) -> Constants:
+    return fit_constants([run for run in runs if run.gpu != gpu])
+
+
 def fit_profile(runs: Sequence[Measured]) -> Profile:
     """For one deployment. It starts from the data sheet with the priors, which no run has seen."""
-    start: Profile = datasheet_profile(runs[0], Constants())
+    start: Profile = datasheet_profile(runs[0], _constants())
 
     def profile(factors: Floats) -> Profile:
         return replace(
@@ -97,6 +114,7 @@ def fit_profile(runs: Sequence[Measured]) -> Profile:
 
 def best_slowdown(runs: Sequence[Measured], constants: Constants) -> float:
     """By how much every cost would have to be multiplied to match these runs best."""
+    from scipy.optimize import minimize_scalar
 
     def misfit(log_slowdown: float) -> float:
         errors = map(partial(_errors_at, constants, float(np.exp(log_slowdown))), runs)

@@ -1,0 +1,126 @@
+"""Correctness, capacity, work and wall time, for `grid.Grid` and the studies made from it."""
+
+from collections import defaultdict
+from functools import partial
+from itertools import groupby
+from statistics import median
+
+from asvtools.site.blocks import Block, Entry, Group, Plot, Section, Table, shown, shown_error
+from asvtools.site.evidence import Evidence
+from asvtools.site.runs import Key, Run
+from kvcache.report import plots
+from kvcache.report.summary import Summary, headline
+from kvcache.stats import Pair, judge, typical_pair
+from kvcache.units import format_size, format_time
+
+REFERENCE, PAGED = "grid.Grid", "grid.Paged"
+RATIO = "track_time_vs_none"
+_AXES = ("trace", "budget", "policy")
+_HEADINGS = [
+    *("Policy and budget", "Verdict", "Time", "Without the cache", "Ratio (95% interval)"),
+    *("Error", "Held", "Hits", "Rows saved"),
+]
+
+
+def summaries(run: Run, study: str) -> list[Summary]:
+    """One for each cached configuration, pooled over seeds."""
+    error, held_bytes, hits, rows, ratios, times_ms, none_ms = (
+        run.grouped(f"{study}.track_{name}", *_AXES)
+        for name in (
+            *("max_error", "resident_bytes", "hits", "projected_rows"),
+            *("time_vs_none", "paired_time", "paired_none_time"),
+        )
+    )
+    baseline = f"{REFERENCE if study == PAGED else study}.track_projected_rows"
+    failed: dict[Key, bool] = defaultdict(bool)
+    for name in (each for each in run.values if each.startswith(f"{study}.")):
+        for value in run.values[name]:
+            failed[tuple(value.params[axis] for axis in _AXES)] |= value.number is None
+    lines = []
+    for key, has_failed in failed.items():
+        trace, budget, policy = key
+        all_rows = run.one(baseline, policy="none", trace=trace)
+        verdict = judge(ratios[key]) if key in ratios and not has_failed else None
+        pair = _pair_behind(*(each.get(key, []) for each in (ratios, times_ms, none_ms)))
+        lines.append(
+            Summary(
+                str(trace),
+                int(str(budget)),
+                str(policy),
+                fault="failed" if has_failed else None,
+                error=max(error[key]) if key in error else None,
+                held_bytes=median(held_bytes[key]) if key in held_bytes else None,
+                hits=median(hits[key]) if key in hits else None,
+                rows_saved_share=1 - median(rows[key]) / all_rows
+                if key in rows and all_rows
+                else None,
+                times=pair if verdict else None,
+                verdict=verdict,
+            )
+        )
+    traces = list(dict.fromkeys(line.trace for line in lines))
+    cached = [line for line in lines if line.policy != "none"]
+    return sorted(cached, key=lambda line: traces.index(line.trace))
+
+
+def _pair_behind(ratios: list[float], times_ms: list[float], none_ms: list[float]) -> Pair | None:
+    """None where the times are missing, or come from other turns than the ratios did."""
+    if not ratios or not len(ratios) == len(times_ms) == len(none_ms):
+        return None
+    pairs = [Pair(own * 1e6, none * 1e6) for own, none in zip(times_ms, none_ms, strict=True)]
+    agree = all(abs(pair.ratio - ratio) < 1e-6 for pair, ratio in zip(pairs, ratios, strict=True))
+    return typical_pair(pairs) if agree else None
+
+
+def _cells(line: Summary, link: str) -> list[str | Entry]:
+    times_ns = (line.times.time_ns, line.times.baseline_ns) if line.times else ()
+    return [
+        Entry(f"{line.policy}, {format_size(line.budget_bytes)}", link=link),
+        Entry(line.word, f"text {line.word}"),
+        *(list(map(format_time, times_ns)) or ["", ""]),
+        str(line.verdict or ""),
+        shown_error(line.error),
+        "" if line.held_bytes is None else format_size(line.held_bytes),
+        shown(line.hits, "{:.0f}"),
+        shown(line.rows_saved_share, "{:.0%}"),
+    ]
+
+
+def _blocks(evidence: Evidence, study: str, run: Run) -> list[Block]:
+    lines = summaries(run, study)
+    blocks: list[Block] = []
+    if any(line.verdict and line.verdict.low for line in lines):
+        description = "Share of rows saved against time, for each configuration"
+        blocks += [headline(lines), Plot(plots.work_against_time(lines), description)]
+    else:
+        blocks.append("One seed gives no interval, and so no verdict. `kvcache run` gives one.")
+    if any(line.verdict and not line.times for line in lines):
+        blocks.append("This run did not store the times behind every ratio.")
+    for trace, own in groupby(lines, lambda line: line.trace):
+        link = partial(evidence.link, run, f"{study}.{RATIO}", trace=trace)
+        rows = [_cells(line, link(policy=line.policy, budget=line.budget_bytes)) for line in own]
+        blocks.append(Group([Table(_HEADINGS, rows)], trace))
+    return blocks
+
+
+def _present(evidence: Evidence, study: str) -> list[Block]:
+    return evidence.present(f"{study}.{RATIO}", partial(_blocks, evidence, study))
+
+
+def sections(evidence: Evidence) -> list[Section]:
+    introduction = (
+        "Twelve requests of twelve tokens on a decoder of width 16, which is so small that "
+        "microseconds of bookkeeping decide. Each time was taken in turn with recomputation's. "
+        "A verdict needs a difference of 2% or more, and a 95% interval over the seeds that "
+        "excludes 1. Rows saved are work, not time."
+    )
+    found = [
+        Section("grid", "The reference grid", _present(evidence, REFERENCE), introduction),
+        Section("paged", "Paged policies on that grid", _present(evidence, PAGED)),
+    ]
+    for name, benchmark in evidence.benchmarks.items():
+        study, _, method = name.rpartition(".")
+        is_grid = method == RATIO and set(_AXES) <= set(benchmark["param_names"])
+        if is_grid and study not in (REFERENCE, PAGED):
+            found.append(Section(study, evidence.study_title(name), _present(evidence, study)))
+    return found

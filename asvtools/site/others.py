@@ -1,0 +1,104 @@
+"""The smaller studies, the environments, and the list of all benchmarks."""
+
+import re
+from functools import partial
+
+from asvtools.cells import Benchmark
+from asvtools.site import grids
+from asvtools.site.blocks import Block, Entry, Group, Section, Table, change
+from asvtools.site.evidence import Evidence
+from asvtools.site.runs import Run
+from kvcache.units import format_time
+
+_FORMS = {"share": "{:.1%}", "ratio": "{:.2f}", "ms": "{:,.1f} ms", "µs": "{:,.0f} µs"}
+
+
+def description(benchmark: Benchmark) -> str:
+    found = re.search(r'"""(.*?)"""', benchmark["code"], re.DOTALL)
+    return found[1] if found else ""
+
+
+def _values(benchmark: Benchmark, run: Run) -> list[Block]:
+    form = _FORMS.get(benchmark["unit"], "{:,g}")
+    rows = [
+        [
+            ", ".join(map(str, each.params.values())) or "measured",
+            "failed" if each.number is None else form.format(each.number),
+        ]
+        for each in run.values[benchmark["name"]]
+    ]
+    table = Table([", ".join(benchmark["param_names"]), benchmark["unit"]], rows)
+    return [description(benchmark), table]
+
+
+def _tables(evidence: Evidence, pattern: str) -> list[Block]:
+    return [
+        Group(parts, benchmark.get("pretty_name", name), is_open=name.startswith("live.Server"))
+        for name, benchmark in evidence.benchmarks.items()
+        if re.match(pattern, name)
+        and (parts := evidence.present(name, partial(_values, benchmark)))
+    ]
+
+
+def _environments(evidence: Evidence) -> list[Block]:
+    """One commit's runs on each machine: the commit that has the most, and the newest of those."""
+    name, blocks = f"{grids.REFERENCE}.time_trace", list[Block]()
+    runs = [run for run in evidence.runs if run.matching(name, policy="none")]
+    for machine in sorted({run.machine for run in runs}):
+        own = [run for run in runs if run.machine == machine]
+        commits = [run.commit for run in own]
+        commit = max(commits, key=lambda each: (commits.count(each), evidence.revisions[each]))
+        times_s = {
+            run.software: run.by(name, "policy") | run.by(f"{grids.PAGED}.time_trace", "policy")
+            for run in sorted(own, key=lambda run: run.environment)
+            if run.commit == commit
+        }
+        least_s = min(each["none"] for each in times_s.values())
+        policies = list(dict.fromkeys(policy for each in times_s.values() for policy in each))
+        rows = [
+            [
+                software,
+                "the fastest" if own_s["none"] == least_s else change(own_s["none"] / least_s),
+                *(format_time(own_s[each] * 1e9) if each in own_s else "" for each in policies),
+            ]
+            for software, own_s in sorted(times_s.items(), key=lambda item: item[1]["none"])
+        ]
+        if len(rows) > 1:
+            table = Table(["Environment", "Recomputing is", *map(str, policies)], rows)
+            blocks += [f"Commit {commit[:8]} on {machine}:", table]
+    return blocks
+
+
+def _every_benchmark(evidence: Evidence) -> list[Block]:
+    rows = []
+    for name, benchmark in evidence.benchmarks.items():
+        link = evidence.usual_link(name)
+        about = description(benchmark) + ("" if link else " It has no stored result yet.")
+        rows.append(
+            [
+                Entry(benchmark.get("pretty_name", name), link=link),
+                Entry(benchmark["unit"], "text"),
+                Entry(about, "text prose"),
+            ]
+        )
+    return [Group([Table(["Name", "Unit", "What it measures"], rows)], f"{len(rows)} benchmarks")]
+
+
+def sections(evidence: Evidence) -> list[Section]:
+    return [
+        Section("live", "Live servers", _tables(evidence, r"live\.")),
+        Section(
+            "tools",
+            "Explaining, reading and simulating",
+            _tables(evidence, r"explaining\.|reading\.|simulated\.Speed"),
+            "How often `kvcache explain` misses a planted cause, and what the commands cost.",
+        ),
+        Section(
+            "environments",
+            "Environments side by side",
+            _environments(evidence),
+            "The median time for a trace of the grid. Environments run one after another, so a "
+            "machine whose speed drifts can put them in the wrong order.",
+        ),
+        Section("benchmarks", "Every benchmark", _every_benchmark(evidence)),
+    ]

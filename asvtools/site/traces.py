@@ -1,0 +1,77 @@
+"""What the traces are, and their hit rates against the budget."""
+
+from collections.abc import Hashable
+from functools import partial
+
+from asvtools.site.blocks import Block, Entry, Group, Plot, Section, Table
+from asvtools.site.evidence import Evidence
+from asvtools.site.runs import Run
+from kvcache.report import plots
+from kvcache.units import format_size
+
+_FILES, _GENERATED = "hit_rates.Files.track_hit_rate", "hit_rates.Generated.track_hit_rate"
+_MADE_UP = "made up by Mooncake's authors from public data sets"
+_PUBLIC = {
+    "conversation_trace.jsonl": "real: an hour of chat traffic, from Mooncake",
+    "synthetic_trace.jsonl": _MADE_UP,
+    "agent-sessions": "real: coding agents' sessions from kv-cache-tester, started together",
+}
+
+
+def origin(trace: Hashable) -> str:
+    return _PUBLIC.get(str(trace), "a log from KVCACHE_TRACES")
+
+
+def is_made_up(trace: Hashable) -> bool:
+    return origin(trace) == _MADE_UP
+
+
+def _hit_rates(name: str, axis: str, unit_bytes: int, trace: Hashable, run: Run) -> list[Block]:
+    curves = {
+        str(policy): run.curve(name, axis, trace=trace, policy=policy)
+        for policy in run.by(name, "policy", trace=trace)
+    }
+    if not curves:
+        return ["Every configuration failed."]
+    budgets = list(run.curve(name, axis, trace=trace))
+    rivals = [curve for policy, curve in curves.items() if policy != "optimal"]
+
+    def cell(policy: str, budget: float) -> Entry:
+        if (rate := curves[policy].get(budget)) is None:
+            return Entry("")
+        others = {round(curve[budget], 3) for curve in rivals if budget in curve}
+        is_best = policy != "optimal" and len(others) > 1 and round(rate, 3) == max(others)
+        return Entry(f"{rate:.1%}", "best" if is_best else "")
+
+    table = Table(
+        ["Policy", *(format_size(each * unit_bytes) for each in budgets)],
+        [[policy, *(cell(policy, each) for each in budgets)] for policy in curves],
+    )
+    in_bytes = {
+        policy: [(budget * unit_bytes, rate) for budget, rate in curve.items()]
+        for policy, curve in curves.items()
+    }
+    plot = plots.hit_rate_curves(in_bytes, None, str(trace), compact=True)
+    return [Group([table, Plot(plot, "Token hit rate against budget")])]
+
+
+def section(evidence: Evidence) -> Section:
+    blocks: list[Block] = []
+    for name, axis, unit_bytes in (
+        (_FILES, "budget_gib", 2**30),
+        (_GENERATED, "budget_mib", 2**20),
+    ):
+        for trace in evidence.values_of(name, "trace"):
+            build = partial(_hit_rates, name, axis, unit_bytes, trace)
+            title = f"{trace} ({origin(trace) if name == _FILES else 'made up by this suite'})"
+            parts = evidence.present(name, build, axis, trace=trace)
+            blocks.append(Group(parts, title, is_open=name == _FILES))
+    return Section(
+        "hit-rates",
+        "Hit rate against budget",
+        blocks,
+        "The share of prompt tokens that are reused over the second half of each trace, one "
+        "request at a time, at Llama 8B's 128 KiB a token. Where the policies differ, the best is "
+        "in bold; `optimal` knows the future, and does not compete. A hit rate is work saved, not "
+        "time saved, and made-up traces don't predict production hit rates.",
+    )
