@@ -110,8 +110,8 @@ def test_sessions_of_whole_prompts_are_read(tmp_path):
     [
         (ROWS, 64, "line 1, field hash_ids: 3 ids contradict a block size of 64"),
         ([*ROWS, block_row([1], 5000)], None, "line 3, field hash_ids: 1 ids contradict"),
-        ([block_row([1], 100)], None, "128, 256.*all fit; give --block-size"),
-        ([block_row([1] * 10, 1000)], None, "no usual block size fits"),
+        ([block_row([1], 100)], None, "128, 256.*all match.*--block-size"),
+        ([block_row([1] * 10, 1000)], None, "no power of two matches"),
         ([block_row([1], 9, block_size=16)], 32, "field block_size: 16 contradicts"),
         ([*ROWS, {"timestamp": 9, "hash_ids": [1]}], None, "line 3, field input_length: missing"),
         ([*ROWS, block_row([1], -4)], None, "line 3, field input_length: expected a whole"),

@@ -14,10 +14,23 @@ def add_flags(parser: ArgumentParser) -> None:
     add_server_flags(parser, timeout_s=120)
     add = parser.add_argument
     add("--out", type=Path, metavar="FILE", required=True, help="a new JSON file")
-    add("--kv-tokens", type=at_least(1), metavar="N", help="the KV pool (what the server tells)")
-    add("--step-tokens", type=at_least(1), metavar="N", help="tokens in a step (told, or fitted)")
     add(
-        "--max-requests", type=at_least(1), metavar="N", help="requests in a step (told, or fitted)"
+        "--kv-tokens",
+        type=at_least(1),
+        metavar="N",
+        help="tokens in the KV pool (default: what the server reports)",
+    )
+    add(
+        "--step-tokens",
+        type=at_least(1),
+        metavar="N",
+        help="most tokens in a step (default: reported by the server, or fitted)",
+    )
+    add(
+        "--max-requests",
+        type=at_least(1),
+        metavar="N",
+        help="most requests in a step (default: reported, or fitted)",
     )
 
 
@@ -34,8 +47,8 @@ def main(arguments: Namespace) -> int:
         f"One decode step  {format_seconds(profile.linear_s(1) + profile.chunk_s)}",
         f"Prefill          {1 / profile.token_s:,.0f} tokens a second, before attention",
         f"Each request     {format_seconds(profile.request_s)} outside the engine",
-        f"Limits           {profile.step_tokens:,} tokens and {profile.max_requests:,} "
-        "requests a step",
+        f"Each step        has at most {profile.step_tokens:,} tokens, for a batch of up to "
+        f"{profile.max_requests:,}",
         f"KV pool          {pool}, in pages of {profile.page_tokens or 'unknown size'}",
         "",
         *found.notes,

@@ -4,7 +4,12 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import astuple
 from itertools import groupby
 
-from kvcache.cli.flags import add_model_flags, add_report_flags, at_least, flags_for, size_bytes
+from kvcache.cli.flags import (
+    add_model_flags,
+    add_report_flags,
+    add_shared,
+    flags_for,
+)
 from kvcache.cli.reading import add_reading_flags, reading_of
 from kvcache.cli.terminal import print_json, print_table, progress, say
 from kvcache.commands.explain import explain_log
@@ -17,41 +22,27 @@ _FINDINGS_SHOWN, _GROUPS_SHOWN = 5, 20
 def add_flags(parser: ArgumentParser) -> None:
     parser.description = "Find why a log's requests miss the cache, and measure each fix."
     add = parser.add_argument
-    add("logs", nargs="+", metavar="LOG", help="files, folders, -, sample or a workload's name")
+    add_shared(add, "logs")
     add_model_flags(parser)
-    add(
-        "--bytes-per-token",
-        type=size_bytes,
-        metavar="N",
-        help="KV for one token, in place of --model's",
-    )
+    add_shared(add, "--bytes-per-token")
     add(
         "--budgets",
         dest="budget",
         metavar="SIZE",
-        help="one size, as in 64GiB or 8192tokens (no limit)",
+        help="one size, as in 64GiB or 8192tokens (default: no limit)",
     )
-    add("--stride", type=at_least(1), metavar="N", help="tokens in a page, for tokens or text (16)")
+    add_shared(add, "--stride")
     add(
         "--no-text",
         action="store_true",
         help="leave out all prompt text, so that the result can be shared",
     )
-    add("--json", action="store_true", help="print JSON")
+    add_shared(add, "--json")
     add_report_flags(parser)
     add = parser.add_argument_group(
         "to predict TTFT on one replica: --gpu or --profile"
     ).add_argument
-    add("--gpu", metavar="NAME", help="such as h100, a40 or rtx4090, or FILE.toml:NAME")
-    add("--profile", metavar="FILE", help="the costs of a step, as JSON")
-    add(
-        "--kv-tokens",
-        type=at_least(1),
-        metavar="N",
-        help="the KV pool (the GPUs' memory less the weights)",
-    )
-    add("--rate", type=float, metavar="R", help="requests a second, in place of the log's times")
-    add("--reply-tokens", type=at_least(1), metavar="N", help="the length of a reply that has none")
+    add_shared(add, "--gpu", "--profile", "--kv-tokens", "--rate", "--reply-tokens")
     add_reading_flags(parser)
 
 

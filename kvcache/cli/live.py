@@ -1,9 +1,8 @@
 """`kvcache live`."""
 
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 
-from kvcache.cli.flags import add_server_flags, at_least, flags_for
+from kvcache.cli.flags import add_server_flags, add_shared, at_least, flags_for
 from kvcache.cli.reading import add_reading_flags, reading_of
 from kvcache.cli.terminal import announce, print_json, print_table, progress, say
 from kvcache.commands.live import MOST_UNASKED_REQUESTS, MOST_UNASKED_TOKENS, measure_server
@@ -16,23 +15,34 @@ def add_flags(parser: ArgumentParser) -> None:
     )
     add_server_flags(parser, timeout_s=600)
     add = parser.add_argument
-    add("logs", nargs="+", metavar="LOG", help="files, folders, -, sample or a workload's name")
-    add("--speed", type=float, metavar="X", help="how many times as fast as the log's clock (1)")
+    add_shared(add, "logs")
+    add(
+        "--speed",
+        type=float,
+        metavar="X",
+        help="how many times as fast as the log's clock (default: 1)",
+    )
     add(
         "--concurrency",
         type=at_least(1),
         metavar="N",
-        help="clients that each wait for a reply (1, if the log has no times)",
+        help="clients that each wait for a reply (default: 1, if the log has no times)",
     )
-    add("--rate", type=float, metavar="R", help="requests a second, at random times")
+    add_shared(add, "--rate")
     add(
         "--reply-tokens",
         type=at_least(1),
         metavar="N",
-        help="the length of a reply that has none (16)",
+        help="the length of a reply that has none (default: 16)",
     )
     add("--max-reply-tokens", type=at_least(1), metavar="N", help="cut every reply to this length")
-    add("--rounds", type=at_least(1), default=3, metavar="N", help="of two passes each (3)")
+    add(
+        "--rounds",
+        type=at_least(1),
+        default=3,
+        metavar="N",
+        help="rounds, of one pass with the cache and one without (default: 3)",
+    )
     add("--profile", metavar="FILE", help="put simulate's prediction beside the measurement")
     add("--kv-tokens", type=at_least(1), metavar="N", help="the KV pool, if the profile lacks it")
     add(
@@ -40,8 +50,7 @@ def add_flags(parser: ArgumentParser) -> None:
         action="store_true",
         help=f"allow over {MOST_UNASKED_REQUESTS:,} requests or {MOST_UNASKED_TOKENS:,} tokens",
     )
-    add("--seed", type=at_least(0), default=7, help="for a workload (7)")
-    add("--out", type=Path, metavar="DIR", help="a new folder for a report and its figures")
+    add_shared(add, "--seed", "--out")
     add_reading_flags(parser)
 
 

@@ -16,8 +16,17 @@ def _role_and_path(text: str) -> tuple[str, str]:
 
 def add_reading_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("reading a log").add_argument
-    add("--tokenizer", metavar="M", help="a Hugging Face name or a folder (that of --model)")
-    add("--chat-template", type=Path, metavar="FILE", help="a Jinja file (the tokenizer's own)")
+    add(
+        "--tokenizer",
+        metavar="M",
+        help="a Hugging Face name or a folder (default: the tokenizer of --model)",
+    )
+    add(
+        "--chat-template",
+        type=Path,
+        metavar="FILE",
+        help="a Jinja file (default: the tokenizer's own)",
+    )
     add(
         "--field",
         type=_role_and_path,
@@ -43,7 +52,7 @@ def add_reading_flags(parser: ArgumentParser) -> None:
         "--block-size",
         type=at_least(1),
         metavar="N",
-        help="tokens in a block, if the log does not tell",
+        help="tokens in a block, if the log does not say",
     )
     add(
         "--requests",

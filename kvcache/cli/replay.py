@@ -9,11 +9,10 @@ from pathlib import Path
 from kvcache.cli.flags import (
     POLICIES_HELP,
     add_model_flags,
+    add_shared,
     add_sweep_flags,
-    at_least,
     flags_for,
     list_of,
-    size_bytes,
 )
 from kvcache.cli.reading import add_reading_flags, reading_of
 from kvcache.cli.terminal import print_json, print_table, progress, say
@@ -30,23 +29,26 @@ _GROUPS_SHOWN, _BUDGETS_A_GROUP = 20, 4
 def add_flags(parser: ArgumentParser) -> None:
     parser.description = "Serve a log from one shared cache, one request at a time, and count hits."
     add = parser.add_argument
-    add("logs", nargs="+", metavar="LOG", help="files, folders, - or a workload's name")
+    add_shared(add, "logs")
     add_model_flags(parser)
+    add_shared(add, "--bytes-per-token")
     add(
-        "--bytes-per-token",
-        type=size_bytes,
-        metavar="N",
-        help="KV for one token, in place of --model's",
+        "--budgets",
+        type=list_of(str),
+        help="sizes, as in 64GiB or 8192tokens (default: those at which the hit rate rises)",
     )
-    add("--budgets", type=list_of(str), help="as in 64GiB or 8192tokens (where the curve rises)")
-    add("--policies", type=list_of(str), help=f"{POLICIES_HELP} (the paged ones, and optimal)")
+    add(
+        "--policies",
+        type=list_of(str),
+        help=f"{POLICIES_HELP} (default: the paged ones, and optimal)",
+    )
     add("--prompts-only", action="store_true", help="do not cache replies")
-    add("--stride", type=at_least(1), metavar="N", help="tokens in a page, for tokens or text (16)")
-    add("--warmup", type=float, default=0.0, help="the share of requests not counted (0)")
+    add_shared(add, "--stride")
+    add("--warmup", type=float, default=0.0, help="the share of requests not counted (default: 0)")
     add_sweep_flags(parser)
     add("--plot", type=Path, metavar="FILE", help="also draw the curves: .png, .svg or .pdf")
     add = parser.add_mutually_exclusive_group().add_argument
-    add("--json", action="store_true", help="print JSON")
+    add_shared(add, "--json")
     add("--csv", action="store_true", help="print CSV")
     add_reading_flags(parser)
 

@@ -14,23 +14,39 @@ def add_flags(run: ArgumentParser) -> None:
     run.description = "With no other flag than --out, this runs the reference experiment."
     add = run.add_argument
     add("--out", type=Path, required=True, metavar="DIR", help="a new folder for the results")
-    add("--seeds", type=list_of(at_least(0)), help="for weights and workloads (7,11,23)")
-    add("--budgets", type=list_of(size_bytes), help="(8KiB,12KiB,16KiB, or from the working set)")
+    add(
+        "--seeds",
+        type=list_of(at_least(0)),
+        help="seeds for the weights and the workloads (default: 7,11,23)",
+    )
+    add(
+        "--budgets",
+        type=list_of(size_bytes),
+        help="sizes of the cache (default: 8KiB,12KiB,16KiB, or chosen to suit the trace)",
+    )
     add("--traces", type=list_of(str), help="reference traces, workloads, files or folders")
     add("--policies", type=list_of(str), help=f"{POLICIES_HELP}; none always runs")
-    add("--repeats", type=at_least(1), default=5, help="timed rounds (5)")
-    add("--stride", type=at_least(1), default=4, help="tokens between boundaries (4)")
-    add("--threads", type=at_least(1), help="for matrix products (1; all with --model)")
+    add("--repeats", type=at_least(1), default=5, help="timed rounds (default: 5)")
+    add("--stride", type=at_least(1), default=4, help="tokens in a page (default: 4)")
+    add(
+        "--threads",
+        type=at_least(1),
+        help="threads for matrix products (default: 1, or all with --model)",
+    )
 
     add = run.add_argument_group("the NumPy decoder").add_argument
-    add("--dim", type=at_least(1), help="its width (16)")
-    add("--layers", type=at_least(1), help="its depth (2)")
-    add("--vocab", type=at_least(1), help="its vocabulary (32, or what the traces need)")
+    add("--dim", type=at_least(1), help="its width (default: 16)")
+    add("--layers", type=at_least(1), help="its depth (default: 2)")
+    add("--vocab", type=at_least(1), help="its vocabulary (default: 32, or what the traces need)")
 
     add = run.add_argument_group("a pretrained model, with kvcache[pretrained]").add_argument
     add("--model", help="a Hugging Face name, a folder, or a config.json for random weights")
-    add("--device", help="cpu or cuda (cpu)")
-    add("--dtype", choices=["float32", "float16", "bfloat16"], help="(float32; bfloat16 on cuda)")
+    add("--device", help="cpu or cuda (default: cpu)")
+    add(
+        "--dtype",
+        choices=["float32", "float16", "bfloat16"],
+        help="of weights and KV (default: float32, or bfloat16 on cuda)",
+    )
 
     add = run.add_argument_group("shortening a trace").add_argument
     add("--max-tokens", type=at_least(1), help="cut each prompt to this length")

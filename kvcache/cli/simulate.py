@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from kvcache.cli.flags import (
     POLICIES_HELP,
+    add_shared,
     add_sweep_flags,
     at_least,
     flags_for,
@@ -28,49 +29,72 @@ def add_flags(parser: ArgumentParser) -> None:
         "Predict how long a log's requests wait in an engine like vLLM, with the cache and without."
     )
     add = parser.add_argument
-    add("logs", nargs="+", metavar="LOG", help="files, folders, - or a workload's name")
+    add_shared(add, "logs")
     add(
         "--target",
         metavar="p99=2s",
         help="find the most load and the fewest replicas that meet this TTFT",
     )
-    add("--json", action="store_true", help="print JSON")
+    add_shared(add, "--json")
     add_sweep_flags(parser)
 
     add = parser.add_argument_group("a replica: --model and --gpu, or --profile").add_argument
     add("--model", help="a Hugging Face name, a folder or a config.json")
-    add("--gpu", metavar="NAME", help="such as h100, a40 or rtx4090, or FILE.toml:NAME")
-    add("--tp", type=at_least(1), default=1, metavar="N", help="GPUs in a replica (1)")
-    add("--profile", metavar="FILE", help="the costs of a step, as JSON")
+    add_shared(add, "--gpu")
+    add("--tp", type=at_least(1), default=1, metavar="N", help="GPUs in a replica (default: 1)")
+    add_shared(add, "--profile", "--kv-tokens")
     add(
-        "--kv-tokens",
+        "--step-tokens",
         type=at_least(1),
         metavar="N",
-        help="the KV pool (the GPUs' memory less the weights)",
+        help="most tokens in a step (default: as in vLLM)",
     )
-    add("--step-tokens", type=at_least(1), metavar="N", help="tokens in a step (vLLM's default)")
-    add("--max-requests", type=at_least(1), metavar="N", help="requests in a step (vLLM's default)")
-    add("--stride", type=at_least(1), metavar="N", help="tokens in a page (16)")
+    add(
+        "--max-requests",
+        type=at_least(1),
+        metavar="N",
+        help="most requests in a step (default: as in vLLM)",
+    )
+    add_shared(add, "--stride")
 
     add = parser.add_argument_group(
         "axes: every combination runs, and the first values stand for today"
     ).add_argument
-    add("--policies", type=list_of(str), help=f"{POLICIES_HELP} (paged-lru); none always runs")
-    add("--replicas", type=list_of(at_least(1)), metavar="1,4", help="(1)")
+    add(
+        "--policies",
+        type=list_of(str),
+        help=f"{POLICIES_HELP}; none always runs (default: paged-lru)",
+    )
+    add(
+        "--replicas",
+        type=list_of(at_least(1)),
+        metavar="1,4",
+        help="copies of the server (default: 1)",
+    )
     add("--routers", type=list_of(str), help=f"{', '.join(ROUTERS)}, or file.py:Class")
-    add("--host-cache", type=list_of(str), metavar="0,512GB", help="for each replica (0)")
-    add("--disk-cache", type=list_of(str), metavar="0,4TB", help="for each replica (0)")
+    add(
+        "--host-cache",
+        type=list_of(str),
+        metavar="0,512GB",
+        help="host memory for each replica (default: 0)",
+    )
+    add(
+        "--disk-cache",
+        type=list_of(str),
+        metavar="0,4TB",
+        help="disk for each replica (default: 0)",
+    )
     add(
         "--kv-dtype",
         type=list_of(str),
         metavar="auto,fp8",
-        help="(auto: 16 bits, unless the checkpoint says 8)",
+        help="types of the KV (default: auto, which is 16 bits unless the checkpoint says 8)",
     )
     add(
         "--speed",
         type=list_of(float),
         metavar="1,2",
-        help="how many times as fast as the log's clock (1)",
+        help="how many times as fast as the log's clock (default: 1)",
     )
     add(
         "--concurrency",
@@ -80,17 +104,24 @@ def add_flags(parser: ArgumentParser) -> None:
     )
 
     add = parser.add_argument_group("what a log may lack").add_argument
-    add("--rate", type=float, metavar="R", help="requests a second, at random times")
-    add("--reply-tokens", type=at_least(1), metavar="N", help="the length of a reply that has none")
+    add_shared(add, "--rate", "--reply-tokens")
 
     add = parser.add_argument_group("tiers").add_argument
     add(
         "--host-link",
         type=rate_bytes,
         metavar="25GB/s",
-        help="(three quarters of the GPUs' links to the host)",
+        help=(
+            "the speed of a load from the host (default: three quarters of the GPUs' links to "
+            "the host)"
+        ),
     )
-    add("--disk-link", type=rate_bytes, metavar="3GB/s", help="(3GB/s)")
+    add(
+        "--disk-link",
+        type=rate_bytes,
+        metavar="3GB/s",
+        help="the speed of a load from disk (default: 3GB/s)",
+    )
     for tier in ("host", "disk"):
         latency_s = getattr(Hardware, f"{tier}_latency_s")
         add(
@@ -99,9 +130,14 @@ def add_flags(parser: ArgumentParser) -> None:
             dest=f"{tier}_latency_s",
             default=latency_s,
             metavar="TIME",
-            help=f"of each load ({latency_s * 1000:g}ms)",
+            help=f"the fixed time of each load (default: {latency_s * 1000:g}ms)",
         )
-        add(f"--{tier}-policy", default=Hardware.host_policy, metavar="POLICY", help="(paged-lru)")
+        add(
+            f"--{tier}-policy",
+            default=Hardware.host_policy,
+            metavar="POLICY",
+            help="what that tier evicts (default: paged-lru)",
+        )
     add_reading_flags(parser)
 
 

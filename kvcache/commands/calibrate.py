@@ -71,7 +71,7 @@ def calibrate_server(
         server = replace(server, page_tokens=page_tokens_of(probed.to_fit))
     if not server.kv_tokens:
         notes.append(
-            "The server does not tell the size of its KV pool, so simulate will need --kv-tokens."
+            "The server does not report the size of its KV pool, so simulate will need --kv-tokens."
         )
     if server.kind == "llamacpp":
         notes.append(
@@ -80,8 +80,8 @@ def calibrate_server(
         )
     if not (server.step_tokens and server.max_requests):
         notes.append(
-            "Limits that the server does not tell were chosen to fit the probes. If you know them, "
-            "give --step-tokens and --max-requests."
+            "Limits that the server does not report were chosen to fit the probes. If you know "
+            "them, give --step-tokens and --max-requests."
         )
     with progress("Fitting", 1):
         profile = Fitter(probed.to_fit, policy).fit(server)

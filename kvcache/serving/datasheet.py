@@ -178,7 +178,9 @@ def pool_bytes(model: ModelShape, gpu: Gpu, limits: Limits) -> int:
         return _spare_bytes(model, gpu, model.gpus, limits)
     needed = next(filter(fits, (2**power for power in range(_MOST_GPUS.bit_length()))), None)
     advice = (
-        f"It needs {needed} of them: give --tp {needed}" if needed else "No number of them will do"
+        f"It needs {needed} of them: give --tp {needed}"
+        if needed
+        else f"It does not fit on {_MOST_GPUS} of them either"
     )
     raise InputError(
         f"{model.name} does not fit on {model.gpus} × {gpu.name}: its weights take "

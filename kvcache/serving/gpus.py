@@ -33,6 +33,8 @@ def find_gpu(reference: str) -> Gpu:
     found = re.fullmatch(r"(?i)(.*\.toml)(?::(.*))?", reference)
     path, name = (Path(found[1]), found[2]) if found else (_BUILT_IN, reference)
     tables = _read(path)
+    if not tables:
+        raise InputError(f"{path} has no GPU: put its figures under a heading such as [mygpu]")
     if name is None and len(tables) == 1:
         [name] = tables
     for known, table in tables.items():

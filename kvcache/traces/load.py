@@ -38,7 +38,7 @@ def load_trace(logs: Logs, reading: Reading, default_count: int = 2000) -> Trace
     for name in names:
         if name != "-" and not Path(name).exists():
             raise InputError(
-                f"{name} is no file or folder, nor, on its own, one of "
+                f"{name} is no file or folder. In place of files, you can name one of these: "
                 f"{', '.join([*TRACE_NAMES, _SAMPLE])}"
             )
     return read_trace(names, reading)

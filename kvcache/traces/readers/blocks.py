@@ -135,10 +135,17 @@ class BlockReader:
         if len(sizes) > 1:
             name = self._files[0].rpartition(",")[0]
             if 2 * fitting_rows[size] < len(requests):
-                raise InputError(f"{name}: no usual block size fits the lengths; give --block-size")
+                raise InputError(
+                    f"{name} does not give its block size, and no power of two matches its "
+                    "requests' "
+                    "lengths and numbers of ids. Give the size with --block-size"
+                )
             if len(tied := [each for each in sizes if fitting_rows[each] == len(requests)]) > 1:
                 choices = ", ".join(map(str, tied))
-                raise InputError(f"{name}: the block sizes {choices} all fit; give --block-size")
+                raise InputError(
+                    f"{name} does not give its block size, and {choices} all match its requests. "
+                    "Give the right one with --block-size"
+                )
             notes.append(
                 f"The log does not give its block size. It is taken as {size} tokens, the only "
                 "power of two that matches each request's length and number of ids."
@@ -165,5 +172,5 @@ def _refuse_look_alikes(record: Record) -> None:
         record.refuse_log("delay", f"{AIPERF}, timed from the turn before")
     if "block_tokens" in fields:
         record.refuse_log(
-            "block_tokens", "blocks of varying size, as in kvcache-simulator, won't fit"
+            "block_tokens", "blocks of varying size, as in kvcache-simulator, can't be read"
         )
