@@ -5,13 +5,13 @@ BIN := $(VENV)/bin
 .PHONY: bench bench-all bench-pretrained bench-peer scorecard site check test lint pretrained
 
 bench: $(VENV)/.bench
-	$(BIN)/python -m asvtools.bench short
+	@$(BIN)/python -m asvtools.bench short
 
 bench-all: $(VENV)/.bench
-	$(BIN)/python -m asvtools.bench all
+	@$(BIN)/python -m asvtools.bench all
 
 bench-pretrained: $(VENV)/.bench
-	$(BIN)/python -m asvtools.bench pretrained
+	@$(BIN)/python -m asvtools.bench pretrained
 
 bench-peer: $(VENV)/.bench
 	$(if $(TRACE),,$(error name a Mooncake trace: make bench-peer TRACE=conversation_trace.jsonl))
@@ -46,8 +46,9 @@ $(BIN)/python:
 
 # Each stamp file stands for an extra in setup.py.
 $(VENV)/.bench $(VENV)/.test $(VENV)/.pretrained: $(VENV)/.%: setup.py | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]" $(PINS)
-	touch $@
+	@echo "Installing kvcache[$*] into $(VENV)..."
+	@$(BIN)/python -m pip install --editable ".[$*]" $(PINS) >$@.log 2>&1 || { cat $@.log; exit 1; }
+	@touch $@
 
 $(VENV)/.pretrained: PINS = torch==2.13.0
 $(VENV)/.test: $(VENV)/.bench

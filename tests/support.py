@@ -11,10 +11,15 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
+from benchmarks.live import STUB_COSTS
+
 ROOT = Path(__file__).resolve().parent.parent
 RELEASED = "8e10774"
 TOKEN_BYTES = 528
 AMPLE_BYTES = 1 << 30
+QUICK_STUB_COSTS = {
+    name: each / 10 if name.endswith("_s") else each for name, each in STUB_COSTS.items()
+}
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals, limits or a shell")
 
 

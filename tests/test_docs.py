@@ -1,4 +1,4 @@
-"""The docs' Python blocks, and their `console` blocks, run as they are written."""
+"""The manual's Python blocks and `console` blocks run as written, and so do the released one's."""
 
 import os
 import re
@@ -9,23 +9,28 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT, hub_model
+from tests.support import RELEASED, ROOT, hub_model, need_history
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
+def blocks_in(text, language):
+    return re.findall(rf"(?:<!-- (\S+) -->\n)?```{language}\n(.*?)```", text, re.DOTALL)
+
+
 def blocks(language):
-    pattern = rf"(?:<!-- (\S+) -->\n)?```{language}\n(.*?)```"
     return [
         pytest.param(code, source, id=page.name)
         for page in PAGES
-        for source, code in re.findall(pattern, page.read_text(), re.DOTALL)
+        for source, code in blocks_in(page.read_text("utf-8"), language)
     ]
 
 
 @pytest.fixture
 def shell(tmp_path):
     """Runs a script in a scratch folder that has the examples and the suite."""
+    if os.name != "posix":
+        pytest.skip("the manual's commands are for a POSIX shell")
     for name in ("examples", "benchmarks"):
         shutil.copytree(ROOT / name, tmp_path / name)
     prelude = f'set -e; kvcache() {{ "{sys.executable}" -m kvcache "$@"; }}\n'
@@ -44,7 +49,7 @@ def shell(tmp_path):
 @pytest.mark.parametrize(("code", "source"), blocks("python"))
 def test_python_examples(shell, code, source):
     if source:
-        assert code == (ROOT / source).read_text()
+        assert code == (ROOT / source).read_text("utf-8")
     if "PretrainedModel" in code:
         pytest.importorskip("torch")
         pytest.importorskip("transformers")
@@ -55,6 +60,26 @@ def test_python_examples(shell, code, source):
 @pytest.mark.parametrize(("code", "source"), blocks("console"))
 def test_console_examples(shell, code, source):
     assert shell(re.sub(r"^\$ ", "", code, flags=re.MULTILINE))
+
+
+@pytest.fixture
+def released(tmp_path):
+    """The released manual's pages. Its examples take the place of today's."""
+    need_history()
+    archive = subprocess.check_output(["git", "archive", RELEASED, "docs", "examples"], cwd=ROOT)
+    subprocess.run(["tar", "-x"], cwd=tmp_path, input=archive, check=True)
+    return sorted(tmp_path.glob("docs/*.md"))
+
+
+def test_the_released_manuals_examples_still_run(shell, released):
+    text = "".join(page.read_text("utf-8") for page in released)
+    programs = [code for _, code in blocks_in(text, "python") if "PretrainedModel" not in code]
+    sessions = [code for _, code in blocks_in(text, "console")]
+    assert (len(programs), len(sessions)) == (4, 4)
+    for code in programs:
+        shell(f"python - <<'END'\n{code}END")
+    for code in sessions:
+        assert shell(re.sub(r"^\$ ", "", code, flags=re.MULTILINE))
 
 
 def test_the_example_study_runs_a_users_policy_in_asv(shell, tmp_path):
@@ -69,9 +94,9 @@ def test_the_example_study_runs_a_users_policy_in_asv(shell, tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+    for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         target = page.parent / name if name else page
         assert target.exists()
         if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]

@@ -1,12 +1,16 @@
 """The package as users get it: outside the checkout, with no git and no extras."""
 
 import json
+import os
 import subprocess
 import venv
 
 import pytest
 
-from tests.support import Checkout, write_lines
+from benchmarks.live import stub_process
+from tests.support import QUICK_STUB_COSTS, Checkout, write_lines
+
+pytestmark = pytest.mark.builds
 
 
 @pytest.fixture(scope="module")
@@ -19,7 +23,7 @@ def home(tmp_path_factory):
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_every_command_works_outside_the_checkout(home, tmp_path, origin):
     folder, checkout = home
-    programs = folder / "venv/bin"
+    programs = folder / "venv" / ("Scripts" if os.name == "nt" else "bin")
     source = f"git+{checkout.root.as_uri()}"
     if origin == "wheel":
         checkout.module("pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, ".")
@@ -28,11 +32,12 @@ def test_every_command_works_outside_the_checkout(home, tmp_path, origin):
     checkout.run(programs / "pip", "install", source)
 
     def kvcache(*arguments):
-        command, only_the_venv = (
-            ["kvcache", *arguments],
-            {"PATH": str(programs), "HOME": str(folder)},
-        )
-        return subprocess.check_output(command, cwd=tmp_path, env=only_the_venv, text=True)
+        env = {"PATH": str(programs), "HOME": str(folder), "USERPROFILE": str(folder)}
+        env["SYSTEMROOT"] = os.environ.get("SYSTEMROOT", "")
+        command = [programs / "kvcache", *arguments]
+        done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
 
     assert "405 traces" in kvcache("run", "--out", "run")
     assert "passed" in kvcache("audit", "run")
@@ -44,6 +49,10 @@ def test_every_command_works_outside_the_checkout(home, tmp_path, origin):
     assert "KV pool" in kvcache("size", model, "--gpu", "h100")
     assert "report.html" in kvcache("simulate", "chat", "--model", model, "--gpu=a40", "--out=sim")
     assert "report.html" in kvcache("explain", "retrieval", "--out=why")
+    with stub_process(costs=QUICK_STUB_COSTS) as url:
+        assert "KV pool" in kvcache("calibrate", url, "--out=profile.json")
+        live = "agent --requests=8 --concurrency=1 --max-reply-tokens=2 --profile=profile.json"
+        assert "report.html" in kvcache("live", url, *live.split(), "--out=live")
     assert list(folder.glob("venv/**/kvcache/traces/sample.jsonl"))
     commit = json.loads((tmp_path / "run/manifest.json").read_text())["commit"]
     assert commit == (checkout.first if origin == "git" else None)

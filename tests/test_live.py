@@ -15,7 +15,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.live import STUB_COSTS
 from benchmarks.stub_server import Behaviour, Stub
 from kvcache import InputError, measure_server
 from kvcache.live import summary
@@ -27,7 +26,7 @@ from kvcache.live.server import Server
 from kvcache.live.stream import Answer
 from kvcache.serving.profile import Profile, read_profile
 from kvcache.traces.trace import Request, Trace
-from tests.support import ROOT, posix_only, write_lines
+from tests.support import QUICK_STUB_COSTS, ROOT, posix_only, write_lines
 
 
 @pytest.fixture
@@ -293,9 +292,7 @@ def test_ctrl_c_keeps_what_was_measured(stub, log, tmp_path):
 def test_calibrate_reads_the_pool_and_live_holds_the_profile_against_the_server(
     cli, stub, log, tmp_path
 ):
-    costs = {
-        name: value / 10 if name.endswith("_s") else value for name, value in STUB_COSTS.items()
-    }
+    costs = QUICK_STUB_COSTS
     server, path = stub(costs=costs), tmp_path / "profile.json"
     assert "simulate's ranges use that" in cli(
         "calibrate", server.url, "--out", path, "--step-tokens=2048", "--max-requests=256"

@@ -12,6 +12,7 @@ import pytest
 
 from tests.support import Checkout, assert_readable_on_a_phone
 
+pytestmark = pytest.mark.builds
 NPM_PACKAGES = (
     "jquery@3.3.1 bootstrap@3.1.1 flot@0.8.3 flot-orderbars@1.0.0 blueimp-md5@2.19.0 "
     "stupid-table-plugin@1.1.3"
@@ -37,13 +38,13 @@ def checkout(tmp_path_factory):
 @pytest.fixture(scope="module")
 def site(checkout, tmp_path_factory):
     """Its address. The libraries that it loads from the web come from npm instead."""
-    if not shutil.which("npm"):
+    if not (npm := shutil.which("npm")):
         pytest.skip("needs npm")
     folder = shutil.copytree(
         checkout.root / ".asv/html", tmp_path_factory.mktemp("served") / "html"
     )
-    install = f"npm install --silent --ignore-scripts --prefix . {NPM_PACKAGES}"
-    subprocess.run(install.split(), cwd=folder, check=True)
+    install = f"install --silent --ignore-scripts --prefix . {NPM_PACKAGES}"
+    subprocess.run([npm, *install.split()], cwd=folder, check=True)
 
     def local(match):
         name = match[2].rpartition("/")[2].replace("-3.3.1", "")

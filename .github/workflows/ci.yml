@@ -32,6 +32,23 @@ jobs:
       - run: echo "$RUNNER_TEMP/bin" >> "$GITHUB_PATH"
       - run: ${{ matrix.command }}
 
+  other-systems:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [windows-latest, macos-latest]
+    runs-on: ${{ matrix.os }}
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          fetch-depth: 0
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.12"
+      - run: pip install --editable ".[bench,test]"
+      - run: pytest -m "not builds"
+      - run: asv publish
+
   gate:
     if: github.event_name == 'pull_request'
     runs-on: ubuntu-latest
