@@ -31,10 +31,15 @@ class Evidence:
         )
 
     def fullest(self, benchmark: str, **wanted: Hashable) -> Run | None:
-        """The newest of the runs that cover the most. A shorter run never takes its place."""
+        """The newest of the runs with the most of its study. A shorter one never replaces it."""
+        study = benchmark.rpartition(".")[0]
+        names = [name for name in self.benchmarks if name.rpartition(".")[0] == study]
         return max(
             reversed(self._having(benchmark, wanted)),
-            key=lambda run: _covered(run, benchmark, wanted),
+            key=lambda run: (
+                _covered(run, benchmark, wanted),
+                sum(_covered(run, name, wanted) for name in names),
+            ),
             default=None,
         )
 
@@ -62,8 +67,8 @@ class Evidence:
             axes = zip(entry["param_names"], entry["params"], strict=True)
             total = prod(len(axis) for name, axis in axes if name not in wanted)
             text = (
-                f"This covers {_covered(run, benchmark, wanted):,} of {total:,} configurations. "
-                f"It is {run.label} ({run.settings.get('cpu')}), with {run.software}."
+                f"This covers {_covered(run, benchmark, wanted):,} of {total:,} combinations of "
+                f"parameters. It is {run.label}: {run.settings.get('cpu')}, {run.software}."
             )
             return [*build(run), Source(text, self.link(run, benchmark, x_axis, **wanted))]
 

@@ -99,7 +99,7 @@ def _blocks(evidence: Evidence, study: str, run: Run) -> list[Block]:
     for trace, own in groupby(lines, lambda line: line.trace):
         link = partial(evidence.link, run, f"{study}.{RATIO}", trace=trace)
         rows = [_cells(line, link(policy=line.policy, budget=line.budget_bytes)) for line in own]
-        blocks.append(Group([Table(_HEADINGS, rows)], trace))
+        blocks.append(Group([Table(_HEADINGS, rows)], trace, is_open=trace == lines[0].trace))
     return blocks
 
 

@@ -43,18 +43,18 @@ def _at(tokens: float, ratio: float, hit_ms: float | None, none_ms: float | None
 
 
 def _on_the_grid(run: Run) -> str:
-    ranges = []
+    ranges, words = [], set()
     for policy in ("paged-lru", DEFAULT_POLICY):
-        ratios = [
-            line.verdict.ratio
-            for line in grids.summaries(run, grids.PAGED)
-            if line.verdict and line.policy == policy
-        ]
-        name = f"`{policy}`, the default," if policy == DEFAULT_POLICY else f"`{policy}`"
-        ranges += [f"{name} takes {min(ratios):.2f} to {max(ratios):.2f}"] if ratios else []
+        own = (line for line in grids.summaries(run, grids.PAGED) if line.policy == policy)
+        if verdicts := [line.verdict for line in own if line.verdict]:
+            ratios = [each.ratio for each in verdicts]
+            name = f"the default, `{policy}`," if policy == DEFAULT_POLICY else f"`{policy}`"
+            ranges.append(f"{name} takes {min(ratios):.2f} to {max(ratios):.2f} times as long")
+            words |= {each.word for each in verdicts}
     if not ranges:
         return ""
-    return f"On prompts of 12 tokens, {' and '.join(ranges)} times as long as recomputing."
+    outcome = "wins" if words == {"faster"} else "can win" if "faster" in words else "gains nothing"
+    return f"On prompts of 12 tokens the cache {outcome}: {', and '.join(ranges)}."
 
 
 def toy_answer(evidence: Evidence) -> Answer | None:
@@ -64,7 +64,7 @@ def toy_answer(evidence: Evidence) -> Answer | None:
         hits, misses = (run.curve(name, "prefix", width=width) for name in (HIT, _MISS))
         tokens = max((each for each in hits if each <= 1024), default=min(hits))
         times_ms = (run.one(name, width=width, prefix=tokens) for name in (_HIT_MS, _NONE_MS))
-        miss = f", and a miss's is {change(misses[tokens])}" if tokens in misses else ""
+        miss = f", and on a miss it is {change(misses[tokens])}" if tokens in misses else ""
         sentences += [
             f"With `paged-lru`, {_wins_from(hits)}.",
             f"{_at(tokens, hits[tokens], *times_ms)}{miss}.",
@@ -97,7 +97,7 @@ def model_answers(evidence: Evidence) -> list[Answer]:
                 f"With `{DEFAULT_POLICY}`, {_wins_from(hits)}. "
                 f"{_at(tokens, hits[tokens], *times_ms)}."
             )
-            text += f" At worst, a miss's wait is {change(max(misses))}." if misses else ""
+            text += f" On a miss, at worst, it is {change(max(misses))}." if misses else ""
             subject = f"A real model, measured: {evidence.study_title(name)}"
             answers.append(Answer(subject, text, run.label, "models"))
     return answers

@@ -46,8 +46,8 @@ def _gain_by_prefix(run: Run, trace: Hashable) -> str:
     start = (
         f"from {tokens:,} cached tokens" if tokens else "at any length, as the queues are shorter"
     )
-    most = f"; from {longest:,} cached tokens, their wait is {change(ratios[longest])}"
-    return f" Requests gain {start}{most if longest else ''}."
+    most = f" With {longest:,} or more cached tokens, the wait is {change(ratios[longest])}."
+    return f" Requests gain {start}.{most if longest else ''}"
 
 
 def _known_error(evidence: Evidence) -> str:
@@ -100,7 +100,7 @@ def _scenarios(study: str, axes: tuple[str, str], trace: Hashable, run: Run) -> 
                 *([change(p50_ms[key][0] / none_ms[0]) if none_ms else ""] * (axes[0] == "policy")),
             ]
         )
-    headings = [", ".join(axes), "Hit rate", "Predicted TTFT: p50", "p90", "p50, against none"]
+    headings = [" and ".join(axes), "Hit rate", "Predicted TTFT: p50", "p90", "p50, against none"]
     blocks: list[Block] = [Table(headings[: 5 if axes[0] == "policy" else 4], rows)]
     cached_ms, without_ms = _by_prefix(run, trace)
     if study == _FILES and cached_ms:
@@ -119,7 +119,7 @@ def _load(evidence: Evidence) -> list[Block]:
     for study, axes, setting in (
         (_FILES, ("policy", "router"), "on four replicas of Qwen3-8B on H100s"),
         ("simulated.OneReplica", ("policy", "kv_tokens"), "on one small, made-up GPU"),
-        ("simulated.Fleet", ("router", "host_cache_gib"), "on four of them"),
+        ("simulated.Fleet", ("router", "host_cache_gib"), "on four small, made-up GPUs"),
     ):
         name = f"{study}.{_P50}"
         for trace in evidence.values_of(name, "trace"):
@@ -140,7 +140,7 @@ def _scorecard(run: Run) -> list[Block]:
                 for measure in ("ttft_p50_s", "ttft_p95_s")
             ),
         ]
-        for name in run.by(_SEEN, "measurements")
+        for name in run.by(_SEEN, "measurements") | run.by(_UNSEEN, "measurements")
     ]
     headings = ["GPU", "Left out of the fit: TTFT p50", "p95", "Seen by the fit: TTFT p50", "p95"]
     blocks: list[Block] = [Table(headings, rows)]
@@ -165,7 +165,7 @@ def sections(evidence: Evidence) -> list[Section]:
         Section(
             "scorecard",
             "Scorecard: how wrong the predictions are",
-            evidence.present(_SEEN, _scorecard),
+            evidence.present(_UNSEEN, _scorecard) or evidence.present(_SEEN, _scorecard),
             "The mean error against other people's measurements of vLLM, for predictions from a "
             "data sheet. The columns with the GPU left out of the fit say what to expect on yours. "
             "The measurements are from servetune, kv-routing-sim and LLMServingSim.",

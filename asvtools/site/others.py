@@ -64,7 +64,7 @@ def _environments(evidence: Evidence) -> list[Block]:
             for software, own_s in sorted(times_s.items(), key=lambda item: item[1]["none"])
         ]
         if len(rows) > 1:
-            table = Table(["Environment", "Recomputing is", *map(str, policies)], rows)
+            table = Table(["Environment", "none, against the fastest", *map(str, policies)], rows)
             blocks += [f"Commit {commit[:8]} on {machine}:", table]
     return blocks
 
