@@ -20,7 +20,7 @@ AMPLE_BYTES = 1 << 30
 QUICK_STUB_COSTS = {
     name: each / 10 if name.endswith("_s") else each for name, each in STUB_COSTS.items()
 }
-posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals, limits or a shell")
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals or file names")
 
 
 def shared(path):
@@ -51,7 +51,7 @@ traces = st.lists(st.tuples(scopes, prompts), min_size=8, max_size=40)
 
 
 def need_history():
-    if not (ROOT / ".git").exists() or (ROOT / ".git/shallow").exists():
+    if not (shutil.which("git") and (ROOT / ".git").exists()) or (ROOT / ".git/shallow").exists():
         pytest.skip("needs the git history")
 
 

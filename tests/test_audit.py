@@ -1,5 +1,6 @@
 import hashlib
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -155,8 +156,9 @@ def test_a_cut_missing_or_linked_file_is_rejected(cli, folder, pristine, name):
     assert f"{name} {reason}" in cli("report", folder, status=2)
     (folder / name).unlink()
     assert f"{name} is missing" in cli("audit", folder, status=1)
-    (folder / name).symlink_to(pristine / name)
-    assert "leaves" in cli("audit", folder, status=1)
+    if os.name == "posix":  # on Windows, a link takes a privilege
+        (folder / name).symlink_to(pristine / name)
+        assert "leaves" in cli("audit", folder, status=1)
 
 
 def test_an_older_run_names_its_commit_and_takes_a_checkout(cli, folder, tmp_path):

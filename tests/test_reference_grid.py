@@ -2,7 +2,7 @@ import csv
 
 import pytest
 
-from benchmarks.grid import Grid
+from benchmarks.grid import Grid, Paged
 from kvcache import POLICIES, Decoder
 from tests.expected import GRID, PAGED_LRU, SEEDS
 from tests.support import shared
@@ -38,7 +38,7 @@ def test_paged_lru_matches_the_reference(configuration):
 
 
 def test_the_grid_has_every_policy():
-    assert Grid.params[0] == list(POLICIES)
+    assert Grid.params[0] + Paged.params[0] == list(POLICIES)
 
 
 @pytest.mark.parametrize("damage", [1e-9, float("nan")])

@@ -1,5 +1,6 @@
 import csv
 import json
+import os
 import shutil
 from functools import cache, partial
 from itertools import combinations
@@ -15,7 +16,7 @@ from kvcache.replay.sweep import Replay
 from kvcache.shapes.kv import KvShape
 from kvcache.traces.read import read_trace
 from kvcache.traces.trace import Request, Trace
-from tests.support import ROOT, prompts, scopes, shared, traces, write_lines
+from tests.support import ROOT, kvcache_process, prompts, scopes, shared, traces, write_lines
 
 LLAMA_8B_BYTES = 131072
 UNIT = KvShape(1)
@@ -157,6 +158,12 @@ def test_a_policy_sees_tokens_and_seconds_on_a_block_trace():
     trace = Trace("test", [Request("a", [1, 2], 16, arrival_s=at) for at in (2.5, 4)], block_size=8)
     assert Replay(trace, KvShape(3)).serve(partial(FromSixteen, least_tokens=16), 99).sum() == 16
     assert seen == [(8, 16, 48, 2.5)]
+
+
+def test_output_is_utf8_whatever_the_systems_default(tmp_path):
+    log = write_lines(tmp_path / "log", [{"scope": "租户", "tokens": [1, 2, 3]}])
+    flags, env = ("--budgets", "16tokens", "--by", "scope"), {"PYTHONIOENCODING": "cp1252"}
+    assert "租户".encode() in kvcache_process("replay", log, *flags, env=os.environ | env).stdout
 
 
 def test_many_processes_give_what_one_does():

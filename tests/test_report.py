@@ -7,7 +7,7 @@ import pytest
 from kvcache import run_experiment
 from kvcache.archive.read import open_archive
 from kvcache.report.run_rows import summarise
-from tests.support import assert_readable_on_a_phone, prompt, write_lines
+from tests.support import assert_readable_on_a_phone, posix_only, prompt, write_lines
 
 
 def test_the_page_shows_the_four_measures_and_loads_nothing(page, default_run):
@@ -47,6 +47,7 @@ def test_only_a_budget_that_costs_reuse_does_not_fit(tmp_path):
     )
 
 
+@posix_only
 def test_a_users_text_stays_text(cli, page, tmp_path):
     scopes = ["<script>alert(1)</script>", "$\\frac$\x1b"]
     rows = [{"scope": scope, "tokens": prompt(0, 9)} for scope in scopes * 2]

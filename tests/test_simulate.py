@@ -1,5 +1,6 @@
 import csv
 import json
+import os
 import re
 from dataclasses import replace
 
@@ -261,7 +262,7 @@ class Lru(PagedPolicy):
 
 @pytest.mark.parametrize("workers", [1, 2])
 def test_a_dask_cluster_that_loses_a_worker_gives_the_same_results(tmp_path, workers):
-    from distributed import LocalCluster
+    LocalCluster = pytest.importorskip("distributed").LocalCluster
 
     (tmp_path / "killer.py").write_text(KILLER)
     policies = ["lru", f"{tmp_path}/killer.py:Lru", "adaptive"]
@@ -303,7 +304,7 @@ def pages(tmp_path_factory):
         }
         for n in range(140)
     ]
-    log = write_lines(folder / "<b>log.jsonl", rows)
+    log = write_lines(folder / ("<b>log.jsonl" if os.name == "posix" else "log.jsonl"), rows)
     axes = {
         "policies": ["lru", "adaptive"],
         "routers": ["round-robin", "kv-aware"],

@@ -1,5 +1,6 @@
 """Run a subcommand, and turn its outcome into an exit code."""
 
+import io
 import os
 import signal
 import sys
@@ -43,6 +44,8 @@ def _parse(argv: Sequence[str]) -> Namespace:
 def main(argv: Sequence[str] | None = None) -> int:
     """0 for success, 1 for a failed check, 2 for bad input."""
     arguments = _parse(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # on Windows, a pipe's default can't hold all text
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     # Unwind on a polite kill too, so that partial files are removed.

@@ -60,6 +60,7 @@ def _row(archive: Archive, trace: str, budget_bytes: int, policy: str) -> Row:
         fmean(_sums(each, lambda record: record.projected_rows)) for each in (own, baseline)
     )
     pairs = list(map(Pair, times_ns, baseline_ns))
+    times = Pair(median(times_ns), median(times_ns)) if policy == "none" else typical_pair(pairs)
     working_set_bytes = fmean(each.working_set_bytes for each in described)
     p50_ns, p95_ns = np.percentile([record.time_ns for record in records], [50, 95])
     return Row(
@@ -71,7 +72,7 @@ def _row(archive: Archive, trace: str, budget_bytes: int, policy: str) -> Row:
         held_bytes=max(record.resident_bytes for record in records),
         hits=sum(record.reused_tokens > 0 for record in records) / len(own),
         rows_saved_share=1 - rows / baseline_rows,
-        times=None if wrong else typical_pair(pairs),
+        times=None if wrong else times,
         verdict=None if wrong or policy == "none" else judge([pair.ratio for pair in pairs]),
         flipped_tokens=sum(record.same_next_token is False for record in records),
         working_set_bytes=working_set_bytes,
