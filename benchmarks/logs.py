@@ -45,7 +45,11 @@ def read(name: str, **reading: object) -> Any:
         need("transformers", "jinja2")
     if path.suffix.lower() == ".parquet":
         need("pyarrow")
-    return adapter.read_trace(str(path), **reading)
+    try:
+        return adapter.read_trace(str(path), **reading)
+    except ValueError as error:
+        error.add_note('A grid study takes such flags as `reading = {"tokenizer": "NAME"}`.')
+        raise
 
 
 def trace(name: str, count: int) -> Any:
