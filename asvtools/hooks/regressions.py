@@ -84,10 +84,15 @@ def _process(
     commits: dict[int, str],
     repo: Repo,
     all_params: object,
-    graph_data: object,
+    graph_data: tuple[object, str, object, float],
     graph: Graph,
 ) -> None:
-    def has_a_cause(entry: str, jump: _Jump) -> bool:
+    *_, threshold = graph_data
+
+    def is_real(entry: str, jump: _Jump) -> bool:
+        # asv also lists a step from which the value has since come back.
+        if jump.value_after <= jump.value_before * (1 + threshold):
+            return False
         after = commits[jump.after]
         before = f"{after}~" if jump.before is None else commits[jump.before]
         return any(is_timed(path, entry) for path in _changed_code(repo._path, before, after))
@@ -95,7 +100,7 @@ def _process(
     found: list[tuple[str, str, object, int | None, float, float, list[_Jump]]] = []
     _asv_process(found, commits, repo, all_params, graph_data, graph)
     for entry, *details, jumps in found:
-        if caused := [jump for jump in jumps if has_a_cause(entry, _Jump(*jump))]:
+        if caused := [jump for jump in jumps if is_real(entry, _Jump(*jump))]:
             listed.append([entry, *details, caused])
 
 

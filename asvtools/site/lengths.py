@@ -39,7 +39,7 @@ def _wins_from(ratios: dict[float, float]) -> str:
 
 def _at(tokens: float, ratio: float, hit_ms: float | None, none_ms: float | None) -> str:
     times = f" ({shown_ms(hit_ms)} against {shown_ms(none_ms)})" if hit_ms and none_ms else ""
-    return f"At {tokens:,} tokens the wait is {change(ratio)}{times}"
+    return f"With {tokens:,} tokens stored, the wait is {change(ratio)}{times}"
 
 
 def _on_the_grid(run: Run) -> str:

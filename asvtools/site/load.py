@@ -43,9 +43,7 @@ def _gain_by_prefix(run: Run, trace: Hashable) -> str:
     if (tokens := first_win(ratios)) is None:
         return ""
     longest = max(ratios)
-    start = (
-        f"from {tokens:,} cached tokens" if tokens else "at any length, as the queues are shorter"
-    )
+    start = f"from {tokens:,} cached tokens" if tokens else "at any cached length"
     most = f" With {longest:,} or more cached tokens, the wait is {change(ratios[longest])}."
     return f" Requests gain {start}.{most if longest else ''}"
 
