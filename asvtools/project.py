@@ -1,9 +1,9 @@
 """The checkout's asv configuration, machine and environments."""
 
-import contextlib
 import io
 import os
 import subprocess
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
 from asv.config import Config
@@ -22,7 +22,7 @@ def load_config() -> Config:
 
 def register_machine() -> str:
     """The name that asv knows this machine by. A new machine gets asv's defaults."""
-    with contextlib.redirect_stdout(io.StringIO()):
+    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
         return str(Machine.load(interactive=True, use_defaults=True).machine)
 
 

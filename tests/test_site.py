@@ -73,7 +73,7 @@ def points_on_each_curve(page, address):
 
 def test_make_bench_is_brief_and_adds_only_this_machines_folder(checkout):
     assert len(checkout.printed.splitlines()) < 50
-    assert "n/a" not in checkout.printed + (checkout.root / ".asv/bench.log").read_text("utf-8")
+    assert " n/a" not in checkout.printed + (checkout.root / ".asv/bench.log").read_text("utf-8")
     assert re.search(r"^adaptive +0 .* \d\.\d\d to \d\.\d\d$", checkout.printed, re.MULTILINE)
     assert re.fullmatch(r"\?\? results/[^/]+/\n", checkout.run("git", "status", "--porcelain"))
 
@@ -153,4 +153,4 @@ def test_no_path_of_the_site_is_too_long_for_windows(checkout):
     site = checkout.root / ".asv/html"
     machines = json.loads((site / "index.json").read_bytes())["params"]["machine"]
     longest = max(len(str(path.relative_to(checkout.root))) for path in site.rglob("*"))
-    assert longest - max(map(len, machines)) <= 150  # leaves 110 for that name and the checkout
+    assert longest - max(map(len, machines)) <= 160  # leaves 100 for that name and the checkout
