@@ -47,7 +47,7 @@ $(BIN)/python:
 # Each stamp file stands for an extra in setup.py.
 $(VENV)/.bench $(VENV)/.test $(VENV)/.pretrained: $(VENV)/.%: setup.py | $(BIN)/python
 	@echo "Installing kvcache[$*] into $(VENV)..."
-	@$(BIN)/python -m pip install --editable ".[$*]" $(PINS) >$@.log 2>&1 || { cat $@.log; exit 1; }
+	@$(BIN)/python -m pip install --no-compile --editable ".[$*]" $(PINS) >$@.log 2>&1 || { cat $@.log; exit 1; }
 	@touch $@
 
 $(VENV)/.pretrained: PINS = torch==2.13.0

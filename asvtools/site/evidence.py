@@ -66,10 +66,10 @@ class Evidence:
             entry = self.benchmarks[benchmark]
             axes = zip(entry["param_names"], entry["params"], strict=True)
             total = prod(len(axis) for name, axis in axes if name not in wanted)
-            text = (
-                f"This covers {_covered(run, benchmark, wanted):,} of {total:,} combinations of "
-                f"parameters. It is {run.label}: {run.settings.get('cpu')}, {run.software}."
-            )
+            covered = _covered(run, benchmark, wanted)
+            text = f"This is {run.label}: {run.settings.get('cpu')}, {run.software}."
+            if total > 1:
+                text += f" It covers {covered:,} of {total:,} combinations of parameters."
             return [*build(run), Source(text, self.link(run, benchmark, x_axis, **wanted))]
 
         blocks, newest = with_source(fullest), self._having(benchmark, wanted)[-1]

@@ -74,9 +74,10 @@ def _pair_behind(ratios: list[float], times_ms: list[float], none_ms: list[float
 
 def _cells(line: Summary, link: str) -> list[str | Entry]:
     times_ns = (line.times.time_ns, line.times.baseline_ns) if line.times else ()
+    word = "one seed" if line.verdict and not line.verdict.low else line.word
     return [
         Entry(f"{line.policy}, {format_size(line.budget_bytes)}", link=link),
-        Entry(line.word, f"text {line.word}"),
+        Entry(word, f"text {word}"),
         *(list(map(format_time, times_ns)) or ["", ""]),
         str(line.verdict or ""),
         shown_error(line.error),
