@@ -22,7 +22,7 @@ STUDY = """
 from benchmarks import grid
 
 class Mine(grid.Grid):
-    params = (["none", "paged-lru"], {traces!r}, [2**20], [7])
+    params = (["none", "paged-lru"], {traces!r}, [2**20, "1MiB"], [7])
 """
 
 
@@ -124,11 +124,15 @@ def test_a_study_can_name_trace_files(checkout):
     write_lines(checkout.root / "logs/tokens.jsonl", tokens)
     blocks = [{"input_length": 1500, "hash_ids": [1, 2, 10 + each]} for each in range(200)]
     write_lines(checkout.root / "blocks.jsonl", blocks)
-    traces = ["logs/tokens.jsonl", "blocks.jsonl", "logs/missing.jsonl"]
+    traces = ["logs/tokens.jsonl", "blocks.jsonl", "logs/<b>missing.jsonl"]
     (checkout.root / "benchmarks/mine.py").write_text(STUDY.format(traces=traces))
-    printed = checkout.module("asv", "run", "--bench", r"mine.Mine.track_hits\('paged", status=2)
-    assert list(stored(checkout, "mine.Mine.track_hits").values()) == [4, 149, None]
-    assert "the study names the trace 'logs/missing.jsonl', but there is no" in printed
+    printed = checkout.module("asv", "run", "--bench", r"mine.Mine.track_(hits|time)", status=2)
+    hits = stored(checkout, "mine.Mine.track_hits")
+    assert [hits["'paged-lru'", repr(each), "1048576", "7"] for each in traces] == [4, 149, None]
+    checkout.module("asv", "publish")
+    page = (checkout.root / ".asv/html/findings.html").read_text("utf-8")
+    assert re.search(r'id="mine.Mine".*&lt;b&gt;missing.jsonl.*failed', page, re.DOTALL)
+    assert "the study names the trace 'logs/<b>missing.jsonl', but there is no" in printed
 
 
 def test_make_bench_shows_why_it_failed(checkout):

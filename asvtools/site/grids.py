@@ -39,13 +39,15 @@ def summaries(run: Run, study: str) -> list[Summary]:
     lines = []
     for key, has_failed in failed.items():
         trace, budget, policy = key
+        if not isinstance(budget, int):  # the store refuses it, so there is nothing to show
+            continue
         all_rows = run.one(baseline, policy="none", trace=trace)
         verdict = judge(ratios[key]) if key in ratios and not has_failed else None
         pair = _pair_behind(*(each.get(key, []) for each in (ratios, times_ms, none_ms)))
         lines.append(
             Summary(
                 str(trace),
-                int(str(budget)),
+                budget,
                 str(policy),
                 fault="failed" if has_failed else None,
                 error=max(error[key]) if key in error else None,
@@ -93,7 +95,7 @@ def _blocks(evidence: Evidence, study: str, run: Run) -> list[Block]:
     if any(line.verdict and line.verdict.low for line in lines):
         description = "Share of rows saved against time, for each configuration"
         blocks += [headline(lines), Plot(plots.work_against_time(lines), description)]
-    else:
+    elif any(line.verdict for line in lines):
         blocks.append("One seed gives no interval, and so no verdict. `kvcache run` gives one.")
     if any(line.verdict and not line.times for line in lines):
         blocks.append("This run did not store the times behind every ratio.")
