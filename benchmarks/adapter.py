@@ -74,14 +74,14 @@ def blocks_as_tokens(trace: Any) -> Iterator[Any]:
         raise NotImplementedError("not a trace of blocks")
     make, offsets = request_maker(), np.arange(size)
 
-    def spell(request: Any, length: int) -> Any:
+    def as_tokens(request: Any, length: int) -> Any:
         ids = np.asarray(request.tokens, np.int64)
         # The id 0 stands for the tokens past the listed blocks.
         ids = ids if released else np.append(ids, 0)
         tokens = np.add.outer(ids % 2**32 * size, offsets).ravel()[: max(length, 1)]
         return make(request.scope, tokens)
 
-    return map(spell, trace.requests, trace.lengths)
+    return map(as_tokens, trace.requests, trace.lengths)
 
 
 def counting_model() -> Any:

@@ -11,12 +11,7 @@ import numpy as np
 import kvcache
 
 from . import adapter, logs
-from .support import (
-    PAGED_POLICIES,
-    measures,
-    skip_unless_known,
-    titled,
-)
+from .support import PAGED_POLICIES, measures, skip_unless_known, titled
 
 
 def _mean_us(store: kvcache.Store, model: Any, requests: Iterator[Any]) -> float:

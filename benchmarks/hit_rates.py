@@ -3,12 +3,7 @@
 from typing import Any
 
 from . import adapter, logs
-from .support import (
-    PAGED_POLICIES,
-    measures,
-    skip_unless_known,
-    titled,
-)
+from .support import PAGED_POLICIES, measures, skip_unless_known, titled
 
 _LLAMA_8B_BYTES_PER_TOKEN = 131_072
 _POLICIES = [*PAGED_POLICIES, "optimal"]

@@ -81,11 +81,11 @@ def _h100(folder: Path) -> Iterator[Measured]:
                 _model("qwen3-8b"),
                 trace,
                 policy,
-                388_912,
-                8192,
-                1024,
-                False,
-                times,
+                kv_tokens=388_912,
+                step_tokens=8192,
+                max_requests=1024,
+                inside_engine=False,
+                times=times,
             )
 
 

@@ -79,16 +79,6 @@ def shown_ms(time_ms: float | None) -> str:
     return "" if time_ms is None else format_time(time_ms * 1e6)
 
 
-def change(ratio: float) -> str:
-    """What a time is, against the one that it was divided by."""
-    if abs(ratio - 1) < LEAST_DIFFERENCE:
-        return "about the same"
-    if 0.5 < ratio < 2:
-        return f"{abs(ratio - 1):.0%} {'shorter' if ratio < 1 else 'longer'}"
-    times = max(ratio, 1 / ratio)
-    return f"{times:.{0 if times >= 10 else 1}f} times {'shorter' if ratio < 1 else 'longer'}"
-
-
 def first_win(ratios: dict[float, float]) -> float | None:
     """The shortest length from which every ratio is a gain."""
     found = None

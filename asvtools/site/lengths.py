@@ -14,7 +14,6 @@ from asvtools.site.blocks import (
     Plot,
     Section,
     Table,
-    change,
     first_win,
     shown,
     shown_ms,
@@ -23,6 +22,7 @@ from asvtools.site.evidence import Evidence
 from asvtools.site.runs import Run
 from kvcache.policies.registry import DEFAULT_POLICY
 from kvcache.report import plots
+from kvcache.report.summary import change
 
 _STUDY = "break_even.BreakEven"
 HIT, _MISS = f"{_STUDY}.track_hit_vs_none", f"{_STUDY}.track_miss_vs_none"

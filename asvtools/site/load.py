@@ -11,7 +11,6 @@ from asvtools.site.blocks import (
     Group,
     Section,
     Table,
-    change,
     first_win,
     shown,
     shown_ms,
@@ -19,6 +18,7 @@ from asvtools.site.blocks import (
 from asvtools.site.evidence import Evidence
 from asvtools.site.runs import Run
 from kvcache.policies.registry import DEFAULT_POLICY
+from kvcache.report.summary import change
 
 _FILES = "simulated.Files"
 _P50, _P90, _HIT_RATE = "track_predicted_ttft_p50", "track_predicted_ttft_p90", "track_hit_rate"
@@ -145,8 +145,7 @@ def _scorecard(run: Run) -> list[Block]:
     if (error := run.one(_FLEET)) is not None:
         blocks.append(
             f"What a host tier adds to a fleet's throughput is off by {error:.0%}, against "
-            "the gain "
-            "that llm-d published. No fit has seen that figure."
+            "the gain that llm-d published. No fit has seen that figure."
         )
     return blocks
 

@@ -5,9 +5,10 @@ from functools import partial
 
 from asvtools.cells import Benchmark
 from asvtools.site import grids
-from asvtools.site.blocks import Block, Entry, Group, Section, Table, change
+from asvtools.site.blocks import Block, Entry, Group, Section, Table
 from asvtools.site.evidence import Evidence
 from asvtools.site.runs import Run
+from kvcache.report.summary import change
 from kvcache.units import format_time
 
 _FORMS = {"share": "{:.1%}", "ratio": "{:.2f}", "ms": "{:,.1f} ms", "µs": "{:,.0f} µs"}

@@ -53,8 +53,8 @@ def main(arguments: Namespace) -> int:
         "",
         *found.notes,
         f"The profile was fitted to {found.fitted_probes} probes. On {found.held_out_probes} "
-        "others, its mean error is "
-        f"{found.ttft_error:.1%} in TTFT and {found.total_time_error:.1%} in total time.",
+        f"others, its mean error is {found.ttft_error:.1%} in TTFT and "
+        f"{found.total_time_error:.1%} in total time.",
         f"Eight in ten of those errors are within {profile.error:.1%}, and simulate's ranges "
         "use that.",
         f"This took {found.elapsed_s:.0f} s. Next, run: kvcache simulate LOG --profile "

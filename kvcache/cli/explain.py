@@ -15,6 +15,7 @@ from kvcache.cli.terminal import print_json, print_table, progress, say
 from kvcache.commands.explain import explain_log
 from kvcache.explain.results import Explanation, Finding
 from kvcache.report import explanation as words
+from kvcache.traces.groups import group_name
 
 _FINDINGS_SHOWN, _GROUPS_SHOWN = 5, 20
 
@@ -90,7 +91,7 @@ def _print_accounts(result: Explanation) -> None:
     for field, groups in groupby(result.groups, lambda group: group.field):
         rows = [
             [
-                (group.value or "(none)")[:40],
+                group_name(group.value),
                 f"{group.requests:,}",
                 *(f"{each:.1%}" for each in words.shares(group.tokens)),
             ]

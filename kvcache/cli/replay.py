@@ -20,6 +20,7 @@ from kvcache.commands.replay import GOAL_SHARE, replay_log
 from kvcache.errors import InputError
 from kvcache.files import write_whole
 from kvcache.replay.results import Group, HitRate, ReplayResult
+from kvcache.traces.groups import group_name
 from kvcache.units import format_size, printable, spreadsheet_safe
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
@@ -159,7 +160,7 @@ def _print_groups(field: str, groups: list[Group]) -> None:
         [field, "requests", "tokens", *(curve[at].budget for at in shown), "ceiling"],
         (
             [
-                "(none)" if group.value is None else group.value[:60],
+                group_name(group.value),
                 f"{group.requests:,}",
                 f"{group.total_tokens:,}",
                 *(f"{group.results[at].hit_rate:.2%}" for at in shown),

@@ -32,12 +32,12 @@ def main(arguments: Namespace) -> int:
 
 
 def print_report(report: RunReport) -> int:
-    print_summaries(report.rows)
+    _print_summaries(report.rows)
     say(f"See {report.page}")
     return int(any(row.fault for row in report.rows))
 
 
-def print_summaries(summaries: Sequence[Summary]) -> None:
+def _print_summaries(summaries: Sequence[Summary]) -> None:
     for trace, group in groupby(summaries, lambda each: each.trace):
         say("", trace)
         print_table(_HEADINGS, map(_cells, group), text_columns={1, 9})

@@ -20,6 +20,7 @@ from kvcache.serving.compare import compare
 from kvcache.serving.results import Prediction, Simulation
 from kvcache.serving.routers import ROUTERS
 from kvcache.serving.setup import Hardware
+from kvcache.traces.groups import group_name
 
 _GROUPS_SHOWN = 10
 
@@ -235,7 +236,7 @@ def _print_summary(simulation: Simulation) -> None:
             (
                 [
                     each.field,
-                    (each.value or "(none)")[:60],
+                    group_name(each.value),
                     f"{each.requests:,}",
                     f"{each.hit_rate:.1%}",
                 ]

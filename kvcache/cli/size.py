@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from kvcache.cli.flags import add_model_flags, flags_for
+from kvcache.cli.flags import add_model_flags, add_shared, flags_for
 from kvcache.cli.terminal import print_json, say
 from kvcache.commands.size import size_model
 from kvcache.units import format_size
@@ -11,7 +11,7 @@ from kvcache.units import format_size
 def add_flags(parser: ArgumentParser) -> None:
     add_model_flags(parser, positional=True)
     parser.add_argument("--gpu", metavar="NAME", help="also say how many tokens fit, as on h100")
-    parser.add_argument("--json", action="store_true", help="print JSON")
+    add_shared(parser.add_argument, "--json")
 
 
 def main(arguments: Namespace) -> int:

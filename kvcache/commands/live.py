@@ -177,8 +177,7 @@ def _state_the_size(
     if not yes and (requests > MOST_UNASKED_REQUESTS or prompts + replies > MOST_UNASKED_TOKENS):
         raise InputError(
             f"this would send {size}. Above {MOST_UNASKED_REQUESTS:,} requests or "
-            f"{MOST_UNASKED_TOKENS:,} tokens, "
-            "confirm that with --yes, or give fewer --requests"
+            f"{MOST_UNASKED_TOKENS:,} tokens, confirm that with --yes, or give fewer --requests"
         )
     announce(f"Sending {size}.")
 

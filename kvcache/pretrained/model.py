@@ -131,21 +131,21 @@ class PretrainedModel:
 
     def full(self, tokens: Tokens) -> tuple[torch.Tensor, torch.Tensor]:
         ids = np.frombuffer(encode(tokens, self.vocab), INT64)
-        lease = self.join((), 0, len(ids))
-        return self.forward(ids, lease, 0)[0], self.cut(lease, 0, len(ids))
+        loan = self.join((), 0, len(ids))
+        return self.forward(ids, loan, 0)[0], self.cut(loan, 0, len(ids))
 
     def join(self, pieces: Sequence[torch.Tensor], reused: int, length: int) -> _Loan:
         if length > self.max_tokens:
             raise InputError(
                 f"a prompt of {length:,} tokens is past the model's limit of {self.max_tokens:,}"
             )
-        lease = _Loan(self._workspace(length), self._pool)
+        loan = _Loan(self._workspace(length), self._pool)
         start = 0
         for piece in pieces:
             stop = min(reused, start + piece.shape[1])
-            _words(lease.workspace.storage)[:, start:stop] = _words(piece)[:, : stop - start]
+            _words(loan.workspace.storage)[:, start:stop] = _words(piece)[:, : stop - start]
             start = stop
-        return lease
+        return loan
 
     def _workspace(self, length: int) -> Workspace:
         """Each query in flight has its own. It is kept, since graphs are tied to its addresses."""

@@ -4,6 +4,7 @@ from dataclasses import astuple
 
 from kvcache.explain.results import Causes, Explanation, Finding, PredictedTtft, ReuseGaps
 from kvcache.serving.results import Range
+from kvcache.traces.groups import group_name
 from kvcache.units import format_seconds
 
 CAUSES = {
@@ -78,7 +79,7 @@ def gaps(found: ReuseGaps) -> str:
 
 def place(finding: Finding) -> str:
     groups = ", ".join(
-        f"{name[:40]}: {count:,}" for name, count in finding.requests_by_group.items()
+        f"{group_name(name)}: {count:,}" for name, count in finding.requests_by_group.items()
     )
     return f"{finding.where}, in {finding.requests:,} requests" + (f" ({groups})" if groups else "")
 

@@ -7,6 +7,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from matplotlib.figure import Figure
 
 from kvcache.report.plots import render
+from kvcache.traces.groups import group_name
 from kvcache.units import format_size, format_time, printable
 
 TEMPLATES = Path(__file__).parent / "templates"
@@ -25,7 +26,11 @@ def fill(template: Path, **values: object) -> bytes:
         lstrip_blocks=True,
     )
     environment.filters.update(
-        size=format_size, time=format_time, data_url=_data_url, printable=printable
+        size=format_size,
+        time=format_time,
+        data_url=_data_url,
+        printable=printable,
+        group_name=group_name,
     )
     page = environment.get_template(template.name).render(values)
     return page.encode(errors="backslashreplace")

@@ -1,12 +1,13 @@
 """A simulation in words, for the terminal and the page alike."""
 
+from kvcache.report.summary import SAME, change
 from kvcache.serving.compare import compare, differences, watched_ttft_s
 from kvcache.serving.results import Prediction, Simulation
 from kvcache.serving.scenario import Scenario
 from kvcache.serving.target import MOST_SPEED
+from kvcache.stats import LEAST_DIFFERENCE
 from kvcache.units import format_seconds, format_size_as_typed
 
-_NO_DIFFERENCE = 1.02
 SATURATION = {
     "near": (
         "Near saturation, a small error in a step's cost is a large one in TTFT, so only a range "
@@ -68,14 +69,8 @@ def time_with_range(result: Prediction, name: str) -> str:
     return f"{format_seconds(getattr(result, name), 2)} ({span})"
 
 
-def _times(before_s: float, after_s: float) -> str:
-    ratio = before_s / after_s
-    if 1 / _NO_DIFFERENCE < ratio < _NO_DIFFERENCE:
-        return "about the same"
-    size = max(ratio, 1 / ratio)
-    if size < 1.5:
-        return f"{abs(1 - 1 / ratio):.0%} {'lower' if ratio > 1 else 'higher'}"
-    return f"{size:,.{1 if size < 10 else 0}f} times {'lower' if ratio > 1 else 'higher'}"
+def _times(ratio: float) -> str:
+    return change(ratio, "lower", "higher")
 
 
 def _effect(before: Prediction, after: Prediction, measure: str) -> str:
@@ -87,8 +82,8 @@ def _effect(before: Prediction, after: Prediction, measure: str) -> str:
     if before.saturation == "overloaded":
         return "keeps the fleet from being overloaded"
     roughly = "roughly " * ("near" in (before.saturation, after.saturation))
-    change = _times(watched_ttft_s(before), watched_ttft_s(after))
-    return f"makes {measure} {roughly * (change != 'about the same')}{change}"
+    words = _times(watched_ttft_s(after) / watched_ttft_s(before))
+    return f"makes {measure} {roughly * (words != SAME)}{words}"
 
 
 def headline(simulation: Simulation) -> list[str]:
@@ -112,21 +107,22 @@ def headline(simulation: Simulation) -> list[str]:
             else f", against {time_with_range(none, 'ttft_p50_s')} without it."
         )
 
-    def change(result: Prediction) -> str:
+    def changed(result: Prediction) -> str:
         axes = differences(result.scenario, today.scenario)
         return " and ".join(_axis_words(result.scenario, axis) for axis in axes)
 
-    if found.changes and watched_ttft_s(found.changes[0]) * _NO_DIFFERENCE < watched_ttft_s(today):
+    clearly_less_s = (1 - LEAST_DIFFERENCE) * watched_ttft_s(today)
+    if found.changes and watched_ttft_s(found.changes[0]) <= clearly_less_s:
         first = found.changes[0]
         lines.append(
-            f"The one change that buys most is {change(first)}: it "
+            f"The one change that buys most is {changed(first)}: it "
             f"{_effect(today, first, measure)}, at a hit rate of {first.hit_rate:.1%}."
         )
     elif found.changes:
         lines.append(f"No single change that was tried lowers {measure} by 2% or more.")
     if len(differences(found.best.scenario, today.scenario)) > 1:
         lines.append(
-            f"The best combination is {change(found.best)}: it "
+            f"The best combination is {changed(found.best)}: it "
             f"{_effect(today, found.best, measure)}."
         )
     if simulation.target and today.capacity:
@@ -162,10 +158,9 @@ def router_lines(simulation: Simulation) -> list[str]:
     """For each router that changes nothing else."""
     found = compare(simulation.results)
     return [
-        f"Against {gain.against}, {each.router} makes p90 TTFT {_times(gain.total, 1)}. Balance "
-        "accounts for a factor of "
-        f"{gain.from_balance:.2f}, which it gains with no cache too, and hits for "
-        f"{gain.from_hits:.2f}. The hit rate goes from "
+        f"Against {gain.against}, {each.router} makes p90 TTFT {_times(1 / gain.total)}. "
+        f"Balance accounts for a factor of {gain.from_balance:.2f}, which it gains with no cache "
+        f"too, and hits for {gain.from_hits:.2f}. The hit rate goes from "
         f"{found.today.hit_rate:.1%} to {each.hit_rate:.1%}."
         for each in found.changes
         if (gain := each.router_gain)

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kvcache.stats import Pair, Verdict
+from kvcache.stats import LEAST_DIFFERENCE, Pair, Verdict
 
-WRONG = "wrong states"
+WRONG, SAME = "wrong states", "about the same"
 
 
 @dataclass(frozen=True)
@@ -48,3 +48,13 @@ def headline(summaries: Sequence[Summary]) -> str:
     )
     wrong = words.count(WRONG)
     return f"{sentence} In {wrong} its states are WRONG." if wrong else sentence
+
+
+def change(ratio: float, less: str = "shorter", more: str = "longer") -> str:
+    """What a time is, against the one that it was divided by."""
+    if abs(ratio - 1) < LEAST_DIFFERENCE:
+        return SAME
+    times, word = max(ratio, 1 / ratio), less if ratio < 1 else more
+    if times < 1.5:
+        return f"{abs(ratio - 1):.0%} {word}"
+    return f"{times:,.{1 if times < 10 else 0}f} times {word}"

@@ -5,10 +5,10 @@ import tomllib
 from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
 
-from kvcache.errors import InputError, first_line
+from kvcache.errors import InputError
+from kvcache.files import read_settings
 
 _BUILT_IN = Path(__file__).with_name("gpus.toml")
-_MAX_FILE_BYTES = 1024**2
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ def find_gpu(reference: str) -> Gpu:
     """A built-in name, `file.toml` if it has one GPU, or `file.toml:name`."""
     found = re.fullmatch(r"(?i)(.*\.toml)(?::(.*))?", reference)
     path, name = (Path(found[1]), found[2]) if found else (_BUILT_IN, reference)
-    tables = _read(path)
+    tables = read_settings(path, "the GPUs in", lambda raw: tomllib.loads(raw.decode("utf-8-sig")))
     if not tables:
         raise InputError(f"{path} has no GPU: put its figures under a heading such as [mygpu]")
     if name is None and len(tables) == 1:
@@ -48,16 +48,6 @@ def find_gpu(reference: str) -> Gpu:
 
 def _plain(name: str) -> str:
     return re.sub(r"[-_ ]|^nvidia", "", name.lower())
-
-
-def _read(path: Path) -> dict[str, object]:
-    try:
-        if path.stat().st_size > _MAX_FILE_BYTES:
-            raise ValueError("it is larger than the limit of 1 MiB")
-        return tomllib.loads(path.read_text("utf-8-sig"))
-    except (OSError, ValueError, RecursionError) as error:
-        reason = getattr(error, "strerror", None) or first_line(error)
-        raise InputError(f"can't read the GPUs in {path}: {reason}") from None
 
 
 def _checked(place: str, name: str, table: object) -> Gpu:

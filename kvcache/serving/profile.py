@@ -1,15 +1,14 @@
 """What an engine's step costs. A profile file holds these fields as a JSON object."""
 
-import json
 import math
 from dataclasses import dataclass, fields, replace
 from difflib import get_close_matches
 from os import PathLike
 from pathlib import Path
 
-from kvcache.errors import InputError, first_line
+from kvcache.errors import InputError
+from kvcache.files import read_json_object
 
-_MAX_FILE_BYTES = 1024**2
 _REQUIRED = ("floor_s", "token_s", "context_s", "pair_s")
 
 
@@ -65,15 +64,7 @@ class Profile:
 
 
 def read_profile(path: str | PathLike[str]) -> Profile:
-    try:
-        if Path(path).stat().st_size > _MAX_FILE_BYTES:
-            raise ValueError("it is larger than the limit of 1 MiB")
-        given = json.loads(Path(path).read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        reason = getattr(error, "strerror", None) or first_line(error)
-        raise InputError(f"can't read the profile {path}: {reason}") from None
-    if not isinstance(given, dict):
-        raise InputError(f"the profile {path} is not a JSON object")
+    given = read_json_object(Path(path), "the profile")
     given = {name.lower(): value for name, value in given.items() if value is not None}
     try:
         return _checked(given)

@@ -28,10 +28,8 @@ def with_reply_lengths(trace: Trace, reply_tokens: int | None) -> Trace:
     else:
         raise InputError(
             f"{trace.name} has no reply length for {lacking:,} of its {len(trace.requests):,} "
-            "requests, and an engine "
-            "spends most of its time on replies. Give a usual length with --reply-tokens N, or "
-            "name the log's "
-            "field with --field output_length=PATH"
+            "requests, and an engine spends most of its time on replies. Give a usual length "
+            "with --reply-tokens N, or name the log's field with --field output_length=PATH"
         )
     return replace(
         trace,
@@ -52,9 +50,8 @@ def with_arrivals(trace: Trace, rate: float | None, seed: int) -> Trace:
         if trace.requests[0].arrival_s is None:
             raise InputError(
                 f"{trace.name} has no times, so its load is unknown. Give --concurrency N for so "
-                "many clients, "
-                "or --rate R for so many requests a second, or name the log's field with --field "
-                "arrival=PATH"
+                "many clients, or --rate R for so many requests a second, or name the log's field "
+                "with --field arrival=PATH"
             )
         return trace
     times_s = (

@@ -1,15 +1,14 @@
 """A model's config.json, from a file, a folder or the Hugging Face hub."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
 from kvcache.errors import InputError, first_line, whole_number
+from kvcache.files import read_json_object
 from kvcache.shapes.families import FAMILIES, Family
 
-_MAX_FILE_BYTES = 16 * 1024**2
 _QUANTISATION_FILE = "hf_quant_config.json"
 
 
@@ -92,17 +91,7 @@ def load_config(model: str) -> Config:
 
 
 def _read(path: Path) -> Mapping[str, object]:
-    try:
-        if path.stat().st_size > _MAX_FILE_BYTES:
-            raise ValueError("it is larger than the limit of 16 MiB")
-        # Not msgspec: real configs hold `Infinity`.
-        fields = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        reason = getattr(error, "strerror", None) or first_line(error)
-        raise InputError(f"can't read the config {path}: {reason}") from None
-    if not isinstance(fields, dict):
-        raise InputError(f"the config {path} is not a JSON object")
-    return fields
+    return read_json_object(path, "the config", most_mib=16)
 
 
 def _hub_has(model: str, file: str) -> bool:

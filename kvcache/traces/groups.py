@@ -8,6 +8,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from kvcache.traces.trace import Request
 
+_MOST_NAME_CHARACTERS = 60
+
 
 @dataclass(frozen=True)
 class Grouping:
@@ -22,6 +24,12 @@ class Grouping:
 def value_of(request: Request, field: str) -> str | None:
     own = request.scope if field == "scope" else request.session if field == "session" else None
     return request.groups.get(field, own) if request.groups else own
+
+
+def group_name(value: str | None) -> str:
+    """Short enough for a table."""
+    name = value or "(none)"
+    return name if len(name) <= _MOST_NAME_CHARACTERS else f"{name[: _MOST_NAME_CHARACTERS - 1]}…"
 
 
 def group_by(requests: Sequence[Request], field: str) -> Grouping:

@@ -47,7 +47,7 @@ def as_prompts(trace: Trace, max_tokens: int | None, tokens_per_block: int | Non
         if size and tokens_per_block:
             # Tokens past the listed blocks are this request's own.
             ids = [*map(int, tokens), ("tail", index)][: -(-length // tokens_per_block)]
-            tokens = _spell(
+            tokens = _block_tokens(
                 [serials.setdefault(each, len(serials)) for each in ids], tokens_per_block
             )
         # As the store takes them, so that no conversion is timed.
@@ -56,5 +56,5 @@ def as_prompts(trace: Trace, max_tokens: int | None, tokens_per_block: int | Non
     return replace(trace, requests=requests, notes=tuple(notes), block_size=None)
 
 
-def _spell(serials: list[int], tokens_per_block: int) -> TokenIds:
+def _block_tokens(serials: list[int], tokens_per_block: int) -> TokenIds:
     return np.concatenate([np.resize(serial_tokens(each), tokens_per_block) for each in serials])

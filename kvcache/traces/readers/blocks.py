@@ -137,8 +137,7 @@ class BlockReader:
             if 2 * fitting_rows[size] < len(requests):
                 raise InputError(
                     f"{name} does not give its block size, and no power of two matches its "
-                    "requests' "
-                    "lengths and numbers of ids. Give the size with --block-size"
+                    "requests' lengths and numbers of ids. Give the size with --block-size"
                 )
             if len(tied := [each for each in sizes if fitting_rows[each] == len(requests)]) > 1:
                 choices = ", ".join(map(str, tied))
