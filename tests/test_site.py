@@ -110,10 +110,11 @@ def test_asvs_own_pages_lead_to_the_findings_and_to_a_few_curves(page, site):
         page.goto(f"{site}/index.html#/{name}")
         page.wait_for_selector(f"#{name}-display table", state="attached")
         page.wait_for_load_state("networkidle")
-    for link in page.evaluate("[...$('#regressions-display td:first-child a')].map(a => a.href)")[
-        :9
-    ]:
-        assert all(points_on_each_curve(page, link)), link
+    links = page.evaluate("[...$('#regressions-display td:first-child a')].map(a => a.href)")
+    assert links
+    for link in links[:: 1 + len(links) // 40]:
+        [points] = points_on_each_curve(page, link)
+        assert points > 1, link
     page.click("text=Findings")
     page.wait_for_selector(".answer")
 

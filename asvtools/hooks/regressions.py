@@ -99,9 +99,11 @@ def _process(
 
     found: list[tuple[str, str, object, int | None, float, float, list[_Jump]]] = []
     _asv_process(found, commits, repo, all_params, graph_data, graph)
-    for entry, *details, jumps in found:
+    # asv's link leaves out a setting that is either one value or empty, such as the NumPy pin.
+    settings = {name: "[none]" if each is None else each for name, each in graph.params.items()}
+    for entry, path, _, *details, jumps in found:
         if caused := [jump for jump in jumps if is_real(entry, _Jump(*jump))]:
-            listed.append([entry, *details, caused])
+            listed.append([entry, path, settings, *details, caused])
 
 
 def install() -> None:
