@@ -5,12 +5,14 @@ import re
 import subprocess
 from functools import cache
 from typing import NamedTuple
+from unittest.mock import patch
 
+from asv.config import Config
 from asv.graph import Graph
 from asv.plugins.regressions import Regressions
 from asv.repo import Repo
 
-_asv_process = Regressions._process_regression
+_asv_publish, _asv_process = Regressions.publish, Regressions._process_regression
 _NEVER_TIMED = ("cli/", "report/", "audit/", "archive/", "__main__.py", "cluster.py")
 # Of the studies that ship, only those that match run this code. Yours are taken to run it all.
 _SHIPPED = (
@@ -106,5 +108,12 @@ def _process(
             listed.append([entry, path, settings, *details, caused])
 
 
+def _publish(conf: Config, repo: Repo, *others: object) -> None:
+    # asv starts git for each rise that it finds, and most rises span the same few commits.
+    with patch.object(repo, "get_hashes_from_range", cache(repo.get_hashes_from_range)):
+        _asv_publish(conf, repo, *others)
+
+
 def install() -> None:
+    Regressions.publish = staticmethod(_publish)
     Regressions._process_regression = staticmethod(_process)

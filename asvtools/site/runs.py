@@ -4,6 +4,7 @@ import ast
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from statistics import median
 
 from asv.config import Config
@@ -101,6 +102,7 @@ def _values(results: Results, benchmark: Benchmark) -> list[Value]:
     return values
 
 
+@cache
 def _literal(text: str) -> Hashable:
     """A study of your own may take any object as a parameter."""
     try:
