@@ -159,9 +159,9 @@ def router_lines(simulation: Simulation) -> list[str]:
     found = compare(simulation.results)
     return [
         f"Against {gain.against}, {each.router} makes p90 TTFT {_times(1 / gain.total)}. "
-        f"Balance accounts for a factor of {gain.from_balance:.2f}, which it gains with no cache "
-        f"too, and hits for {gain.from_hits:.2f}. The hit rate goes from "
-        f"{found.today.hit_rate:.1%} to {each.hit_rate:.1%}."
+        f"A factor of {gain.from_balance:.2f} comes from balancing the load, since it gains that "
+        f"with no cache too. A factor of {gain.from_hits:.2f} comes from hits, whose rate goes "
+        f"from {found.today.hit_rate:.1%} to {each.hit_rate:.1%}."
         for each in found.changes
         if (gain := each.router_gain)
         and "overloaded" not in (each.saturation, found.today.saturation)
