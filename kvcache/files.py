@@ -14,20 +14,25 @@ Parsed = TypeVar("Parsed")
 
 
 def read_settings(
-    path: Path, what: str, parse: Callable[[bytes], Parsed], most_mib: int = 1
+    path: Path, what: str, parse: Callable[[Path], Parsed], most_mib: int = 1
 ) -> Parsed:
     try:
         if path.stat().st_size > most_mib * 1024**2:
             raise ValueError(f"it is larger than the limit of {most_mib} MiB")
-        return parse(path.read_bytes())
+        return parse(path)
     except (OSError, ValueError, RecursionError) as error:
         reason = getattr(error, "strerror", None) or first_line(error)
         raise InputError(f"can't read {what} {path}: {reason}") from None
 
 
 def read_json_object(path: Path, what: str, most_mib: int = 1) -> dict[str, object]:
-    # Not msgspec: real configs hold `Infinity`.
-    fields = read_settings(path, what, json.loads, most_mib)
+    def parse(file: Path) -> object:
+        try:
+            return json.loads(file.read_bytes())  # not msgspec: real configs hold `Infinity`
+        except json.JSONDecodeError as error:
+            raise ValueError(f"it is not valid JSON ({error})") from None
+
+    fields = read_settings(path, what, parse, most_mib)
     if not isinstance(fields, dict):
         raise InputError(f"{what} {path} is not a JSON object")
     return fields

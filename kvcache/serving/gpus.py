@@ -32,7 +32,9 @@ def find_gpu(reference: str) -> Gpu:
     """A built-in name, `file.toml` if it has one GPU, or `file.toml:name`."""
     found = re.fullmatch(r"(?i)(.*\.toml)(?::(.*))?", reference)
     path, name = (Path(found[1]), found[2]) if found else (_BUILT_IN, reference)
-    tables = read_settings(path, "the GPUs in", lambda raw: tomllib.loads(raw.decode("utf-8-sig")))
+    tables = read_settings(
+        path, "the GPUs in", lambda file: tomllib.loads(file.read_text("utf-8-sig"))
+    )
     if not tables:
         raise InputError(f"{path} has no GPU: put its figures under a heading such as [mygpu]")
     if name is None and len(tables) == 1:
