@@ -28,7 +28,7 @@ def value_of(request: Request, field: str) -> str | None:
 
 def group_name(value: str | None) -> str:
     """Short enough for a table."""
-    name = value or "(none)"
+    name = "(none)" if value is None else value
     return name if len(name) <= _MOST_NAME_CHARACTERS else f"{name[: _MOST_NAME_CHARACTERS - 1]}…"
 
 
