@@ -111,4 +111,4 @@ class Paged(Grid):
     """The same grid, for the policies that the reference experiment did not have."""
 
     params = (PAGED_POLICIES, *Grid.params[1:])
-    rounds = 5  # with ten, this study would be half of `make bench`
+    rounds = 5  # each starts 135 processes, and `make bench` must stay short
