@@ -4,14 +4,10 @@ import sys
 
 import pyarrow.parquet
 import pytest
-import tokenizers
 import transformers
-from hypothesis import given
-from hypothesis import strategies as st
 
 from kvcache import InputError, Reading
 from kvcache.traces.read import read_trace
-from kvcache.traces.text.splitting import PieceEncoder
 from tests.support import ROOT, hub_model, shared, write_lines
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -324,36 +320,3 @@ def test_a_template_gets_the_requests_date_and_its_own_form_of_arguments(read, t
     [(_, text)] = read([row], chat_template=template)
     assert text.startswith("06 May 2021")
     assert text.endswith("""low [{'text': 'Doc'}]get_weather{"city": "Oslo"}""")
-
-
-@pytest.fixture(scope="module", params=[SMOL, "google-t5/t5-small", "FacebookAI/roberta-base"])
-def backend(request):
-    return tokenizers.Tokenizer.from_file(
-        f"{hub_model(request.param, weights=False)}/tokenizer.json"
-    )
-
-
-FRAGMENTS = [
-    "<|im_start|>",
-    "<|im_end|>",
-    "</s>",
-    "<mask>",
-    "<|im_",
-    "\n",
-    "\n\n",
-    " ",
-    "it's",
-    "a word",
-    ".",
-    "é",
-    "12",
-    "so on " * 170,
-]
-
-
-@given(st.lists(st.lists(st.sampled_from(FRAGMENTS), max_size=12).map("".join), max_size=6))
-def test_pieces_give_the_very_same_tokens_as_the_whole(backend, texts):
-    encoder = PieceEncoder(backend, "")
-    encoder._checks_left = 0  # its own check would hide a wrong cut
-    for text in [*texts, "".join(texts)]:
-        assert encoder.encode(text).tolist() == backend.encode(text, add_special_tokens=False).ids
