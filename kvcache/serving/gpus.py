@@ -6,7 +6,7 @@ from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
 
 from kvcache.errors import InputError
-from kvcache.files import read_settings
+from kvcache.settings import read_settings
 
 _BUILT_IN = Path(__file__).with_name("gpus.toml")
 

@@ -7,7 +7,7 @@ from os import PathLike
 from pathlib import Path
 
 from kvcache.errors import InputError
-from kvcache.files import read_json_object
+from kvcache.settings import read_json_object
 
 _REQUIRED = ("floor_s", "token_s", "context_s", "pair_s")
 

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from kvcache.errors import InputError, first_line, whole_number
-from kvcache.files import read_json_object
+from kvcache.settings import read_json_object
 from kvcache.shapes.families import FAMILIES, Family
 
 _QUANTISATION_FILE = "hf_quant_config.json"
